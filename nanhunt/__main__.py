@@ -1,0 +1,3 @@
+from nanhunt.cli import main
+
+main()

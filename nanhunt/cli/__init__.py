@@ -1,0 +1,48 @@
+"""The command line: one file a verb. Each imports its engine only when it runs."""
+
+import io
+import sys
+
+import typer
+
+from nanhunt import __version__
+from nanhunt.errors import NanhuntError
+
+app = typer.Typer(
+    help="Find out when, where and why a PyTorch run went to NaN.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"nanhunt {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(
+        False, "--version", callback=_print_version, is_eager=True, help="Show the version."
+    ),
+) -> None:
+    pass
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="nanhunt")
+    except (NanhuntError, OSError) as error:
+        from nanhunt.report.strict_json import print_json
+        from nanhunt.report.terminal import notice
+
+        notice(str(error))
+        own_words = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
+        if "--json" in own_words:
+            print_json({"error": str(error)})
+        sys.exit(2)

@@ -1,0 +1,61 @@
+"""Running the real command line as a real process."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+CASES = FIXTURES / "cases"
+
+
+def environment(**extra):
+    """The tests' own interpreter comes first on PATH, so `python` and `nanhunt` are its."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    foreign = ("NANHUNT_DIR", "GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY")
+    base = {name: value for name, value in os.environ.items() if name not in foreign}
+    return base | {"PATH": path, "OMP_NUM_THREADS": "1"} | extra
+
+
+def run(folder, *words, timeout=300, **env):
+    return subprocess.run(
+        [str(word) for word in words],
+        cwd=folder,
+        env=environment(**env),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def nanhunt(folder, *words, **options):
+    return run(folder, "nanhunt", *words, **options)
+
+
+def answer(process):
+    """The strict JSON object on a process's stdout."""
+
+    def refuse(token):
+        raise AssertionError(f"{token} is not strict JSON")
+
+    assert process.stdout, process.stderr
+    return json.loads(process.stdout, parse_constant=refuse)
+
+
+def copy_case(name, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in (f"{name}.py", "digits.csv"):
+        shutil.copyfile(CASES / file, folder / file)
+    return folder
+
+
+def contents(folder):
+    """Every byte and folder under `folder`, apart from nanhunt's own."""
+    return {
+        str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None
+        for path in folder.rglob("*")
+        if ".nanhunt" not in path.parts
+    }
