@@ -1,0 +1,101 @@
+"""Every stored element type, under torch's name for it, and how to decode it with NumPy."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    name: str
+    itemsize: int
+    kind: Literal["float", "complex", "integer", "packed"]
+    numpy: str = ""
+    largest: float | None = None
+    part: "DType | None" = None  # of a complex number
+
+    @property
+    def inexact(self) -> bool:
+        return self.kind in ("float", "complex")
+
+    @property
+    def real(self) -> "DType":
+        return self.part or self
+
+
+FLOAT16 = DType("float16", 2, "float", "<f2", 65504.0)
+BFLOAT16 = DType("bfloat16", 2, "float", "", 3.3895313892515355e38)
+FLOAT32 = DType("float32", 4, "float", "<f4", 3.4028234663852886e38)
+FLOAT64 = DType("float64", 8, "float", "<f8", 1.7976931348623157e308)
+
+# Exponent bits, bias, the bytes that mean NaN, and the byte of +Inf.
+_FLOAT8 = {
+    "float8_e4m3fn": (4, 7, (0x7F, 0xFF), None),
+    "float8_e5m2": (5, 15, (0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF), 0x7C),
+    "float8_e4m3fnuz": (4, 8, (0x80,), None),
+    "float8_e5m2fnuz": (5, 16, (0x80,), None),
+}
+_PACKED_BYTES = "float4_e2m1fn_x2 float6_e2m3 float6_e3m2 quint4x2 quint2x4 bits1x8 bits2x4 bits4x2"
+
+DTYPES = {
+    dtype.name: dtype
+    for dtype in (
+        FLOAT16,
+        BFLOAT16,
+        FLOAT32,
+        FLOAT64,
+        DType("float8_e4m3fn", 1, "float", "", 448.0),
+        DType("float8_e5m2", 1, "float", "", 57344.0),
+        DType("float8_e4m3fnuz", 1, "float", "", 240.0),
+        DType("float8_e5m2fnuz", 1, "float", "", 57344.0),
+        DType("float8_e8m0fnu", 1, "float", "", 2.0**127),
+        DType("complex32", 4, "complex", "", FLOAT16.largest, FLOAT16),
+        DType("complex64", 8, "complex", "<c8", FLOAT32.largest, FLOAT32),
+        DType("complex128", 16, "complex", "<c16", FLOAT64.largest, FLOAT64),
+        DType("bool", 1, "integer", "u1"),
+        *(DType(f"int{8 * size}", size, "integer", f"<i{size}") for size in (1, 2, 4, 8)),
+        *(DType(f"uint{8 * size}", size, "integer", f"<u{size}") for size in (1, 2, 4, 8)),
+        DType("qint8", 1, "integer", "i1"),
+        DType("quint8", 1, "integer", "u1"),
+        DType("qint32", 4, "integer", "<i4"),
+        *(DType(name, 1, "packed", "u1") for name in _PACKED_BYTES.split()),
+        *(DType(f"{u}int{bits}", 1, "packed", "u1") for u in ("", "u") for bits in range(1, 8)),
+        DType("bits8", 1, "packed", "u1"),
+        DType("bits16", 2, "packed", "<u2"),
+    )
+}
+
+
+def decode(raw: Array, dtype: DType) -> Array:
+    """The values in `raw` (flat bytes), in a type that NumPy computes with quickly."""
+    if dtype is BFLOAT16:
+        return (raw.view("<u2").astype(np.uint32) << 16).view(np.float32)
+    if dtype is FLOAT16:
+        return raw.view("<f2").astype(np.float32)
+    if dtype.numpy:
+        return raw.view(dtype.numpy)
+    if dtype.part:
+        return decode(raw, dtype.part).view(np.complex64)
+    values: Array = _float8_values(dtype.name).take(raw)
+    return values
+
+
+@cache
+def _float8_values(name: str) -> Array:
+    codes = np.arange(256)
+    if name == "float8_e8m0fnu":
+        return np.where(codes == 255, np.nan, 2.0 ** (codes - 127)).astype(np.float32)
+    exponent_bits, bias, nans, infinity = _FLOAT8[name]
+    steps = 2 ** (7 - exponent_bits)
+    exponent, fraction = np.divmod(codes & 0x7F, steps)
+    size = ((exponent > 0) + fraction / steps) * 2.0 ** (np.maximum(exponent, 1) - bias)
+    values = np.where(codes < 128, size, -size).astype(np.float32)
+    values[list(nans)] = np.nan
+    if infinity:
+        values[[infinity, infinity | 0x80]] = np.inf, -np.inf
+    return values
