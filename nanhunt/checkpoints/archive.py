@@ -1,0 +1,158 @@
+"""Zip archives, read in place. `zipfile` lists the members; their data is read by offset."""
+
+import io
+import shutil
+import struct
+import tempfile
+import weakref
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+from nanhunt.checkpoints import limits
+from nanhunt.checkpoints.contents import Problem
+from nanhunt.tensors.sources import (
+    Damaged,
+    Source,
+    Unreadable,
+    Window,
+    file_source,
+    read_into,
+    read_range,
+)
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_CHUNK = 2**20
+
+
+class Archive:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        _check_directory_size(source)
+        try:
+            with Window(source, 0, source.size) as stream, zipfile.ZipFile(stream) as listing:
+                # Tuples, because a ZipInfo for each of 100,000 tensors is too much to keep.
+                self.members = {
+                    i.filename: (
+                        i.header_offset,
+                        i.compress_size,
+                        i.file_size,
+                        i.compress_type,
+                        i.CRC,
+                    )
+                    for i in listing.infolist()
+                }
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, struct.error):
+            raise Damaged(
+                "is truncated or corrupt: its zip directory is missing or invalid"
+            ) from None
+
+    def locate(self, name: str) -> tuple[Source, int, int]:
+        """The source, offset and size of a member's content."""
+        if name not in self.members:
+            raise Damaged(f"lacks its zip member {name}")
+        at, stored, size, method, crc = self.members[name]
+        magic, *lengths = _LOCAL_HEADER.unpack(read_range(self._source, at, _LOCAL_HEADER.size))
+        start = at + _LOCAL_HEADER.size + sum(lengths)
+        if magic != b"PK\3\4" or start + stored > self._source.size:
+            raise Damaged(f"has a corrupt zip member {name}")
+        if method == zipfile.ZIP_STORED and size == stored:
+            return self._source, start, size
+        if method != zipfile.ZIP_DEFLATED:
+            raise Unreadable(
+                f"compresses {name} by a method other than deflate. Unzip and rezip it"
+            )
+        limits.check_expansion(size, self._source.size)
+        opener: Any = lambda: _Inflater(Window(self._source, start, stored), size, crc)  # noqa: E731
+        return Source(opener, size, sequential=True), 0, size
+
+    def wrong_checksums(self, names: list[str] | None = None) -> list[Problem]:
+        problems, buffer = [], memoryview(bytearray(_CHUNK))
+        for name in names or self.members:
+            expected = self.members[name][-1]
+            if not expected:  # torch can be told not to compute them
+                continue
+            source, start, size = self.locate(name)
+            crc = 0
+            with source.open() as stream:
+                for done in range(0, size, _CHUNK):
+                    chunk = buffer[: size - done]
+                    read_into(stream, start + done, chunk)
+                    crc = zlib.crc32(chunk, crc)
+            if crc != expected:
+                problems.append(Problem("damage", f"fails its CRC check, in zip member {name}"))
+        return problems
+
+
+def random_access(source: Source) -> Source:
+    """`source`, inflated into a temporary file if it can only be read from the start."""
+    if not source.sequential:
+        return source
+    with tempfile.NamedTemporaryFile(prefix="nanhunt-", delete=False) as copy:
+        path = Path(copy.name)
+        try:
+            with Window(source, 0, source.size) as stream:
+                shutil.copyfileobj(stream, copy)
+        except BaseException:
+            path.unlink()
+            raise
+    inflated = file_source(path)
+    weakref.finalize(inflated.open, path.unlink, missing_ok=True)
+    return inflated
+
+
+def _check_directory_size(source: Source) -> None:
+    """`zipfile` reads the whole directory at once, so look at the size that it claims first."""
+    length = min(source.size, 2**16 + 128)
+    tail = read_range(source, source.size - length, length)
+    wide, narrow = tail.rfind(b"PK\6\6"), tail.rfind(b"PK\5\6")
+    field = tail[wide + 40 : wide + 48] if narrow - wide == 76 else tail[narrow + 12 : narrow + 16]
+    claimed = int.from_bytes(field, "little")
+    if narrow >= 0 and claimed <= source.size:
+        limits.check(claimed, limits.HEADER_BYTES, "bytes of zip directory")
+
+
+class _Inflater(io.RawIOBase):
+    """A deflated member, checked against its CRC when its last byte is read."""
+
+    def __init__(self, packed: Window, size: int, crc: int) -> None:
+        self._packed, self._size, self._expected_crc = packed, size, crc
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self._packed.seek(0)
+        self._state = zlib.decompressobj(-zlib.MAX_WBITS)
+        self._position = self._crc = 0
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if offset < self._position:
+            self._rewind()
+        while self._position < offset:
+            self._next(offset - self._position)
+        return offset
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._next(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _next(self, most: int) -> bytes:
+        data = b""
+        while not data:
+            packed = self._state.unconsumed_tail or self._packed.read(2**16)
+            try:
+                data = self._state.decompress(packed, min(most, _CHUNK))
+            except zlib.error:
+                raise Damaged("has corrupt compressed data") from None
+            if not data and (not packed or self._state.eof):
+                raise Damaged("is truncated: its compressed data ends early")
+        self._position += len(data)
+        self._crc = zlib.crc32(data, self._crc)
+        if self._position == self._size and self._expected_crc not in (0, self._crc):
+            raise Damaged("fails its CRC check")
+        return data
+
+    def close(self) -> None:
+        self._packed.close()
+        super().close()

@@ -1,0 +1,79 @@
+"""What a reader finds in a checkpoint before any tensor's values are read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from nanhunt.checkpoints import limits
+from nanhunt.tensors.lazy import RawTensor
+
+# Most telling first.
+STEP_KEYS = (
+    *("global_step", "global_steps", "iteration", "iter_num", "num_updates", "train_step"),
+    *("step", "steps", "iter", "iterations", "total_steps", "current_step"),
+)
+COUNTER_KEYS = frozenset((*STEP_KEYS, "epoch"))
+
+
+class Problem(NamedTuple):
+    """`damage`: the file is broken. `unreadable`: it was refused. `unread`: a part was left."""
+
+    kind: Literal["damage", "unreadable", "unread"]
+    message: str
+    tensor: str | None = None
+
+
+class LossScale(NamedTuple):
+    name: str
+    value: float
+    floor: float = 0.0  # where the scaler stops lowering it
+
+
+class ParameterGroup(NamedTuple):
+    states: list[str]  # the names under which each parameter's state is stored
+    names: list[str] | None
+    eps: float | None
+
+
+class FlatGroups(NamedTuple):
+    """DeepSpeed's parameters, by group, in the order of its flat master weights."""
+
+    sizes: list[dict[str, int]]
+
+
+@dataclass
+class Contents:
+    tensors: list[RawTensor] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    counters: dict[str, int] = field(default_factory=dict)
+    loss_scales: list[LossScale] = field(default_factory=list)
+    parameter_groups: list[ParameterGroup] = field(default_factory=list)
+    flat_groups: FlatGroups | None = None
+    data_parallel_ranks: int = 0
+    ordered: set[str] = field(default_factory=set)  # tensors listed in the model's own order
+    checksums: list[Callable[[], list[Problem]]] = field(default_factory=list)
+
+    def add(self, tensor: RawTensor) -> None:
+        limits.check(len(self.tensors) + 1, limits.TENSORS, "tensors")
+        limits.check(len(tensor.name), limits.NAME_CHARACTERS, "characters in a name")
+        self.tensors.append(tensor)
+
+    def leave(self, name: str, reason: str) -> None:
+        self.problems.append(Problem("unread", f"was not read: {reason}", name))
+
+    def count(self, key: object, value: object) -> None:
+        """Note `value` if `key` is a step or epoch counter."""
+        if key not in COUNTER_KEYS:
+            return
+        if isinstance(value, str) and value.isdecimal() and len(value) < 19:
+            value = int(value)
+        if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 2**63:
+            self.counters.setdefault(str(key), int(value))
+
+    @property
+    def step(self) -> int | None:
+        return next((self.counters[key] for key in STEP_KEYS if key in self.counters), None)
+
+
+def joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name

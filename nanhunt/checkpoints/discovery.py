@@ -1,0 +1,186 @@
+"""Find the checkpoints under some paths. A folder of shards and their companions is one."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nanhunt.checkpoints import names
+from nanhunt.checkpoints.formats import sniff
+from nanhunt.errors import NanhuntError
+from nanhunt.tensors.sources import Unreadable, file_source
+
+# A file so named is a checkpoint even when its content is past recognition.
+CHECKPOINT_NAME = re.compile(
+    r".*\.(safetensors|pt|pth|ptl|ckpt|pth\.tar|pt\.tar|npy|npz|keras|h5|hdf5|distcp)"
+    r"|(pytorch_model|adapter_model|diffusion_pytorch_model|optimizer|scheduler)[\w.-]*\.bin",
+    re.IGNORECASE,
+)
+SHARD = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\..+)")
+INDEX = re.compile(r".*\.(index|weights)\.json|.*\.index\.\w+\.json")
+DISTRIBUTED = re.compile(r"(__\d+)?\.metadata(\.tmp)?|.*\.distcp")
+MODEL = re.compile(r"(model|pytorch_model|adapter_model|diffusion_pytorch_model)(-\d+-of-\d+)?")
+_RANKED = re.compile(r".*(mp_rank_\d+|zero_pp_rank_\d+).*|random_states_\d+\.pkl")
+_COMPANIONS = ("config.json", "adapter_config.json", "trainer_state.json", "training_args.bin")
+_PART = re.compile(
+    r"(model|pytorch_model|pytorch_model_fsdp|optimizer|optim|scheduler|sampler|scaler|rng_state"
+    r"|random_states|custom_checkpoint|training_args|dl_state_dict)(_\d+)?"
+)
+_FOREIGN = re.compile(r".*\.(gguf|onnx|msgpack|ot|tflite|pt2|data-\d+-of-\d+)|_CHECKPOINT_METADATA")
+_NEVER = re.compile(
+    r".*\.(json|jsonl|txt|md|py|pyc|csv|tsv|ya?ml|toml|log|jpe?g|png|gif|webp|wav|flac|mp[34]"
+    r"|html|xml|parquet|arrow|whl|so|lock|ipynb)|events\.out\..*|\._.*",
+    re.IGNORECASE,
+)
+_NOT_ENTERED = ("__pycache__", "node_modules", "site-packages", "__MACOSX")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    files: tuple[Path, ...]
+    # Found by its content alone: if that holds no checkpoint after all, nothing is wrong.
+    guessed: bool = False
+
+    @property
+    def is_folder(self) -> bool:
+        return self.files != (self.path,)
+
+
+@dataclass
+class Search:
+    checkpoints: list[Checkpoint]
+    passed_over: dict[Path, str]  # what looks like a checkpoint and cannot be read, and why
+
+
+def find_checkpoints(paths: Sequence[Path]) -> list[Checkpoint]:
+    """In the order of their names. Only an audit reads the steps stored inside them."""
+    return search(paths).checkpoints
+
+
+def search(paths: Sequence[Path]) -> Search:
+    walk = _Walk()
+    found: dict[Path, Checkpoint] = {}
+    for path in paths:
+        if not path.exists():
+            raise NanhuntError(f"{path} does not exist. Give a checkpoint or a folder of them.")
+        if not path.is_dir() and not path.is_file():
+            raise NanhuntError(f"{path} is not a regular file. Give a checkpoint or a folder.")
+        for checkpoint in walk.folder(path) if path.is_dir() else [_named_file(path)]:
+            found.setdefault(checkpoint.path.resolve(), checkpoint)
+    inside = {file for one in found.values() if one.is_folder for file in one.files}
+    checkpoints = [one for one in found.values() if one.is_folder or one.path not in inside]
+    checkpoints.sort(key=lambda one: (names.series_key(one.path), names.order(one.path)))
+    return Search(checkpoints, walk.passed_over)
+
+
+def _named_file(path: Path) -> Checkpoint:
+    if INDEX.fullmatch(path.name) or DISTRIBUTED.fullmatch(path.name):
+        pattern = SHARD if INDEX.fullmatch(path.name) else DISTRIBUTED
+        beside = {file for file in path.parent.iterdir() if pattern.fullmatch(file.name)}
+        return Checkpoint(path.parent, tuple(sorted({path, *beside})))
+    return Checkpoint(path, (path,))
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.passed_over: dict[Path, str] = {}
+        self._entered: set[Path] = set()
+
+    def folder(self, folder: Path) -> Iterator[Checkpoint]:
+        files, folders = self._list(folder)
+        own_name = Path(os.path.abspath(folder)).name
+        numbered = names.shows_progress(own_name)
+        parts = [file for file in files if not _stands_alone(file.name)]
+        ranked = [inner for inner in folders if _RANKED.fullmatch(inner.name)]
+        if not (ranked or _is_one_checkpoint(folder, parts) or (numbered and len(parts) > 1)):
+            parts = []
+        for inner in folders:
+            # FSDP, Megatron and DeepSpeed keep parts of a checkpoint in folders inside it.
+            engine = parts and re.fullmatch(r"global_step\d+", inner.name)
+            if inner in ranked or engine or ((parts or numbered) and _PART.fullmatch(inner.name)):
+                parts += self._all_files(inner)
+            else:
+                yield from self.folder(inner)
+        if parts:
+            yield Checkpoint(folder, tuple(parts))
+        elif numbered and not files and not folders and _holds_only_notes(folder):
+            yield Checkpoint(folder, ())
+        for file in sorted(set(files) - set(parts)):
+            yield Checkpoint(file, (file,), not CHECKPOINT_NAME.fullmatch(file.name))
+
+    def _all_files(self, folder: Path) -> list[Path]:
+        files, folders = self._list(folder)
+        return files + [file for inner in folders for file in self._all_files(inner)]
+
+    def _list(self, folder: Path) -> tuple[list[Path], list[Path]]:
+        """The files that may hold tensors, and the folders to look in."""
+        if folder.resolve() in self._entered:
+            return [], []
+        self._entered.add(folder.resolve())
+        try:
+            with os.scandir(folder) as listing:
+                # Links come last, so that a checkpoint is reported under its own name.
+                entries = sorted(listing, key=lambda entry: (entry.is_symlink(), entry.name))
+        except OSError as error:
+            self.passed_over[folder] = f"cannot be listed: {error.strerror}"
+            return [], []
+        files, folders, unknown = [], [], []
+        for entry in entries:
+            name, path = entry.name, folder / entry.name
+            if os.path.isdir(path):
+                if not name.startswith(".") and name not in _NOT_ENTERED:
+                    folders.append(path)
+            elif INDEX.fullmatch(name) or DISTRIBUTED.fullmatch(name):
+                files.append(path)
+            elif _FOREIGN.fullmatch(name):
+                self.passed_over[path] = "is in a format that nanhunt does not read"
+            elif _NEVER.fullmatch(name) or (path.exists() and not path.is_file()):
+                continue
+            elif CHECKPOINT_NAME.fullmatch(name) or _recognised(path):
+                files.append(path)
+            else:
+                unknown.append(path)
+        # An unrecognisable step_8.bin between sound ones is a casualty, not a stranger.
+        series = {(names.template(file.name), file.suffix) for file in files}
+        files += [path for path in unknown if (names.template(path.name), path.suffix) in series]
+        return files, folders
+
+
+def _recognised(path: Path) -> bool:
+    try:
+        found = sniff(file_source(path))
+    except (OSError, Unreadable):
+        return False
+    return found is not None and (found != "pickle" or path.suffix in (".pkl", ".pickle", ".bin"))
+
+
+def _stands_alone(name: str) -> bool:
+    if SHARD.fullmatch(name) or _RANKED.fullmatch(name) or DISTRIBUTED.fullmatch(name):
+        return False
+    if part := _PART.fullmatch(names.stem(name)):
+        # accelerate numbers its further models and optimizers; a script numbers its saves.
+        return bool(part[2]) and name.endswith((".pt", ".pth")) and part[1] != "rng_state"
+    return names.shows_progress(name) or names.is_alias(name) or "#" in names.template(name)
+
+
+def _is_one_checkpoint(folder: Path, files: list[Path]) -> bool:
+    patterns = (SHARD, INDEX, DISTRIBUTED, _RANKED)
+    if any(pattern.fullmatch(file.name) for file in files for pattern in patterns):
+        return True
+    stems = {names.stem(file.name) for file in files}
+    has_model = any(MODEL.fullmatch(stem) for stem in stems)
+    described = any((folder / name).is_file() for name in _COMPANIONS)
+    return (has_model and "optimizer" in stems) or (
+        described and (has_model or "optimizer" in stems)
+    )
+
+
+def _holds_only_notes(folder: Path) -> bool:
+    """Whether a numbered folder is a save that stopped before its first tensor."""
+    if not re.fullmatch(r"(checkpoint[-_]|global_step|iter_)\d+", folder.name):
+        return False
+    return not folder.is_symlink() and all(
+        name in (*_COMPANIONS, "generation_config.json") for name in os.listdir(folder)
+    )

@@ -1,0 +1,128 @@
+"""`torch.distributed.checkpoint` folders: shards are put together into whole tensors."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from nanhunt.checkpoints import inert_pickle, limits, torch_file
+from nanhunt.checkpoints.archive import Archive
+from nanhunt.checkpoints.contents import COUNTER_KEYS, Contents, LossScale, Problem, joined
+from nanhunt.checkpoints.formats import read_file, sniff
+from nanhunt.checkpoints.inert_pickle import Instance
+from nanhunt.checkpoints.object_graph import collect, number
+from nanhunt.tensors.lazy import RawTensor, Shape, Strided, Tile, Tiled
+from nanhunt.tensors.sources import Damaged, Source, Unreadable, file_source, window
+
+
+def read_distributed(metadata_files: list[Path], prefix: str, contents: Contents) -> None:
+    """`metadata_files` is the folder's `.metadata`, or one such file a rank."""
+    folder = _Folder(metadata_files[0].parent, contents)
+    entries: dict[str, Instance] = {}
+    places: dict[str, dict[Shape, dict[str, Any]]] = {}
+    try:
+        for path in metadata_files:
+            fields = inert_pickle.load(file_source(path))[0].fields
+            entries |= fields["state_dict_metadata"]
+            for index, place in fields["storage_data"].items():
+                offset = index.fields.get("offset")
+                places.setdefault(index.fields["fqn"], {})[_size(offset)] = place.fields
+        limits.check(len(entries), limits.TENSORS, "tensors")
+        values = {}
+        for key, entry in entries.items():
+            name = joined(prefix, key[: limits.NAME_CHARACTERS + 1])
+            try:
+                if "size" in entry.fields:
+                    shape = _size(entry.fields["size"])
+                    contents.add(folder.tensor(key, name, shape, places.get(key, {})))
+                else:
+                    for place in places.get(key, {}).values():
+                        values[name] = folder.value(name, place)
+            except Unreadable as error:
+                kind: Any = "damage" if isinstance(error, Damaged) else "unreadable"
+                contents.problems.append(Problem(kind, str(error), name))
+    except (LookupError, ValueError, TypeError, AttributeError):
+        raise Damaged("is corrupt: it does not describe a distributed checkpoint") from None
+    _note_values(values, contents)
+
+
+def _note_values(values: dict[str, float | None], contents: Contents) -> None:
+    for name, value in values.items():
+        holder, _, key = name.rpartition(".")
+        if key in COUNTER_KEYS and "optim" not in holder and holder.count(".") < 2:
+            contents.count(key, value)
+        if key == "scale" and value is not None and joined(holder, "_growth_tracker") in values:
+            contents.loss_scales.append(LossScale(name, value))
+
+
+def _size(value: Any) -> Shape:
+    return limits.whole_numbers(value.args[0] if isinstance(value, Instance) else value or ())
+
+
+class _Folder:
+    def __init__(self, path: Path, contents: Contents) -> None:
+        self._path, self._contents = path, contents
+        self._files: dict[str, Source] = {}
+        self._safetensors: dict[str, dict[str, RawTensor]] = {}
+
+    def tensor(
+        self, key: str, name: str, shape: Shape, places: dict[Shape, dict[str, Any]]
+    ) -> RawTensor:
+        shards = {start: self._shard(key, place) for start, place in places.items()}
+        if not shards:
+            raise Damaged("has no shards")
+        first = next(iter(shards.values()))
+        if len(shards) == 1 and first.shape == shape:
+            return RawTensor(name, first.dtype, shape, first.data)
+        tiles = []
+        for start, shard in shards.items():
+            ends = zip(start, shard.shape, shape, strict=True)
+            if shard.dtype is not first.dtype or any(at + n > whole for at, n, whole in ends):
+                raise Damaged("has a shard that does not fit it")
+            assert isinstance(shard.data, Strided)
+            tiles.append(Tile(start, shard.shape, shard.data))
+        if sum(shard.elements for shard in shards.values()) < math.prod(shape):
+            raise Damaged("is missing a shard")
+        return RawTensor(name, first.dtype, shape, Tiled(tuple(tiles)))
+
+    def value(self, name: str, place: dict[str, Any]) -> float | None:
+        """Anything but a tensor is a small torch file of its own, and may hold tensors."""
+        archive = Archive(self._range(place))
+        root = torch_file.load_zip(archive, torch_file.top_folder(archive) or "")
+        inner = Contents()
+        collect(root, name, inner)
+        self._contents.tensors += inner.tensors
+        self._contents.problems += inner.problems
+        return number(root)
+
+    def _shard(self, key: str, place: dict[str, Any]) -> RawTensor:
+        file = place["relative_path"]
+        if file in self._safetensors or sniff(self._file(file)) == "safetensors":
+            if file not in self._safetensors:
+                self._safetensors[file] = {t.name: t for t in self._read(self._file(file))}
+            return self._safetensors[file][key]
+        return self._read(self._range(place))[0]
+
+    def _read(self, source: Source) -> list[RawTensor]:
+        inner = Contents()
+        read_file(source, "", inner)
+        self._contents.checksums += inner.checksums
+        if not inner.tensors:
+            raise Unreadable("has a shard whose values cannot be read")
+        return inner.tensors
+
+    def _range(self, place: dict[str, Any]) -> Source:
+        if place.get("transform_descriptors"):
+            raise Unreadable("was saved through a stream transform, which nanhunt does not undo")
+        start, length = limits.whole_numbers([place["offset"], place["length"]], "place")
+        source = self._file(place["relative_path"])
+        if start + length > source.size:
+            raise Damaged(f"lies past the end of {place['relative_path']}, which is truncated")
+        return window(source, start, length)
+
+    def _file(self, name: str) -> Source:
+        if name not in self._files:
+            path = self._path / name
+            if Path(name).name != name or not path.is_file():
+                raise Damaged(f"is missing its shard {name}")
+            self._files[name] = file_source(path)
+        return self._files[name]

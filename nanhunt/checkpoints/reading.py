@@ -1,0 +1,137 @@
+"""Open every file of a checkpoint. One that cannot be read is noted, and the rest still are."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from nanhunt.checkpoints import limits, names
+from nanhunt.checkpoints.completeness import missing_parts, read_json
+from nanhunt.checkpoints.contents import Contents, Problem
+from nanhunt.checkpoints.discovery import (
+    CHECKPOINT_NAME,
+    DISTRIBUTED,
+    INDEX,
+    MODEL,
+    SHARD,
+    Checkpoint,
+)
+from nanhunt.checkpoints.distributed import read_distributed
+from nanhunt.checkpoints.formats import NotACheckpoint, read_file
+from nanhunt.tensors.lazy import RawTensor
+from nanhunt.tensors.sources import Damaged, Unreadable, file_source
+
+# Their `step` counts micro-batches or a scheduler's own calls.
+_NOT_PROGRESS = ("random_states", "rng_state", "scheduler", "sampler", "training_args")
+
+
+def raw_tensors(checkpoint: Checkpoint) -> Iterator[RawTensor]:
+    """The tensors that can be read; an audit says what is wrong with the others."""
+    return iter(open_checkpoint(checkpoint).tensors)
+
+
+def open_checkpoint(checkpoint: Checkpoint, *, verify: bool = False) -> Contents:
+    contents = Contents()
+    if checkpoint.is_folder:
+        _read_folder(checkpoint, contents, verify)
+    else:
+        lenient = checkpoint.guessed and checkpoint.path.suffix != ".bin"
+        with _reading(contents, "the file", [checkpoint.path], verify, lenient):
+            read_file(file_source(checkpoint.path), "", contents)
+    _make_names_unique(contents.tensors)
+    return contents
+
+
+def _read_folder(checkpoint: Checkpoint, contents: Contents, verify: bool) -> None:
+    folder = checkpoint.path
+    if (state := folder / "trainer_state.json").is_file():
+        with _reading(contents, state.name, [], verify):
+            contents.count("global_step", read_json(state).get("global_step"))
+    indexes: dict[Path, list[Path]] = {}
+    for file in checkpoint.files:
+        if file.name.endswith(".metadata"):
+            indexes.setdefault(file.parent, []).append(file)
+    for parent, metadata in indexes.items():
+        shards = [file for file in checkpoint.files if file.parent == parent]
+        with _reading(contents, str(metadata[0].relative_to(folder)), shards, verify):
+            read_distributed(metadata, ".".join(parent.relative_to(folder).parts), contents)
+    plain = [
+        f
+        for f in checkpoint.files
+        if not (INDEX.fullmatch(f.name) or DISTRIBUTED.fullmatch(f.name))
+    ]
+    held: dict[Path, set[str]] = {}
+    for file, prefix in _prefixes(folder, plain).items():
+        before, counters = len(contents.tensors), dict(contents.counters)
+        lenient = not CHECKPOINT_NAME.fullmatch(file.name)
+        with _reading(contents, str(file.relative_to(folder)), [file], verify, lenient):
+            read_file(file_source(file), prefix, contents)
+            cut = len(prefix) + 1 if prefix else 0
+            held[file] = {tensor.name[cut:] for tensor in contents.tensors[before:]}
+            held[file] |= {p.tensor[cut:] for p in contents.problems if p.tensor}
+        if file.name.startswith(_NOT_PROGRESS):
+            contents.counters = counters
+    contents.problems += missing_parts(checkpoint, contents, held)
+
+
+def _prefixes(folder: Path, files: list[Path]) -> dict[Path, str]:
+    """The model's tensors keep their bare names, so that sharding does not change its hash."""
+
+    def family(file: Path) -> tuple[str, str]:
+        shard = SHARD.fullmatch(file.name)
+        return shard[1] if shard else names.stem(file.name), file.suffix
+
+    top = [file for file in files if file.parent == folder]
+    models = [file for file in top if MODEL.fullmatch(names.stem(file.name))]
+    models = models or [file for file in top if SHARD.fullmatch(file.name)]
+    main = min(map(family, models), key=lambda one: (one[1] != ".safetensors", one), default=None)
+    prefixes = {}
+    for file in sorted(files, key=lambda file: (family(file) != main, names.order(file))):
+        # DeepSpeed's folder carries the step, which must not rename the tensors in it.
+        parents = [p for p in file.relative_to(folder).parts[:-1] if not names.shows_progress(p)]
+        bare = file.parent == folder and family(file) == main
+        prefixes[file] = "" if bare else ".".join([*parents, family(file)[0]])
+    return prefixes
+
+
+@contextmanager
+def _reading(
+    contents: Contents, subject: str, files: list[Path], verify: bool, lenient: bool = False
+) -> Iterator[None]:
+    before = len(contents.tensors)
+    try:
+        yield
+        _check_expansion(contents.tensors[before:], files)
+        for wrong_checksums in contents.checksums if verify else ():
+            contents.problems += [
+                problem._replace(message=f"{subject} {problem.message}")
+                for problem in wrong_checksums()
+            ]
+    except (Unreadable, OSError) as error:
+        del contents.tensors[before:]
+        if isinstance(error, OSError):
+            cause = f"cannot be opened: {error.strerror or error}"
+            contents.problems.append(Problem("unreadable", f"{subject} {cause}"))
+        elif isinstance(error, Damaged):
+            contents.problems.append(Problem("damage", f"{subject} {error}"))
+        elif not (lenient and isinstance(error, NotACheckpoint)):
+            contents.problems.append(Problem("unreadable", f"{subject} {error}"))
+    contents.checksums.clear()
+
+
+def _check_expansion(tensors: list[RawTensor], files: list[Path]) -> None:
+    stored = sum(file.stat().st_size for file in files)
+    if sum(tensor.nbytes for tensor in tensors) > stored:
+        distinct = {(tensor.dtype, tensor.shape, tensor.data): tensor.nbytes for tensor in tensors}
+        limits.check_expansion(sum(distinct.values()), stored)
+
+
+def _make_names_unique(tensors: list[RawTensor]) -> None:
+    """`{"a.b": x, "a": {"b": y}}` gives two tensors one name."""
+    seen: Counter[str] = Counter()
+    for tensor in tensors:
+        name = tensor.name
+        while tensor.name in seen:
+            seen[name] += 1
+            tensor.name = f"{name}#{seen[name]}"
+        seen[tensor.name] = 1
