@@ -6,6 +6,8 @@ import sys
 import typer
 
 from nanhunt import __version__
+from nanhunt.cli.audit import audit
+from nanhunt.cli.diff import diff
 from nanhunt.errors import NanhuntError
 
 app = typer.Typer(
@@ -15,6 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(audit)
+app.command()(diff)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,69 @@
+"""Find where a long series goes bad while reading few of its checkpoints."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from nanhunt.audit.records import Scanned
+from nanhunt.audit.result import Finding
+from nanhunt.audit.scanning import outline
+from nanhunt.audit.series import in_training_order
+from nanhunt.audit.series_rules import WINDOW
+from nanhunt.checkpoints import Checkpoint, names
+from nanhunt.checkpoints.reading import open_checkpoint
+
+Judge = Callable[[Sequence[Scanned]], list[Finding]]
+
+
+def bisect_series(
+    checkpoints: Sequence[Checkpoint], read: Callable[[Checkpoint], Scanned], judge: Judge
+) -> list[Scanned]:
+    """The checkpoints that had to be read. `judge` gives the findings of consecutive ones."""
+    groups = defaultdict(list)
+    for checkpoint in checkpoints:
+        groups[names.series_key(checkpoint.path)].append(checkpoint)
+    return [one for group in groups.values() for one in _bisect(_ordered(group), read, judge)]
+
+
+def _ordered(group: list[Checkpoint]) -> list[Checkpoint]:
+    """Names that spell out their steps are trusted; otherwise the headers are read."""
+    if len({names.step_in(one.path) for one in group} - {None}) == len(group):
+        return group
+    by_path = {one.path: one for one in group}
+    outlines = [outline(one, open_checkpoint(one)) for one in group]
+    return [by_path[one.path] for one in in_training_order(outlines)]
+
+
+def _bisect(
+    series: list[Checkpoint], read: Callable[[Checkpoint], Scanned], judge: Judge
+) -> list[Scanned]:
+    seen: dict[int, Scanned] = {}
+
+    def at(index: int) -> Scanned:
+        if index not in seen:
+            seen[index] = read(series[index])
+            seen[index].position = index
+        return seen[index]
+
+    def broken(index: int) -> bool:
+        # Damage does not last from one file to the next, so it says nothing about which half.
+        for nearby in range(index, max(index - WINDOW, -1), -1):
+            if at(nearby).complete:
+                return any(finding.severity == "error" for finding in judge([at(nearby)]))
+        return True
+
+    last = len(series) - 1
+    if not broken(last):
+        return list(seen.values())
+    start = end = bisect.bisect_left(range(last), True, key=broken)
+    # Warnings lead into the error, and growth only shows against the checkpoints before it.
+    for _ in range(len(series).bit_length()):
+        stretch = [at(index) for index in range(max(start - WINDOW, 0), end + 1)]
+        flagged = {finding.checkpoint for finding in judge(stretch)}
+        onset = end
+        while onset - 1 in seen and seen[onset - 1].path in flagged:
+            onset -= 1
+        if onset >= start:
+            break
+        start = onset
+    return list(seen.values())

@@ -1,0 +1,160 @@
+"""Thresholds and ignores, from `[tool.nanhunt]` in pyproject.toml and from flags."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from nanhunt.audit.parameters import bare
+from nanhunt.errors import NanhuntError
+from nanhunt.tensors.dtypes import DTYPES, DType
+
+RULES = (
+    *("nan", "inf", "magnitude", "headroom", "growth", "optimizer-state", "loss-scale"),
+    *("stalled", "collapsed", "missing-tensor", "shape-change", "damage", "unreadable", "unread"),
+    "manifest",
+)
+THRESHOLDS = {"magnitude": 5e4, "headroom": 4.0, "growth": 10.0, "loss-scale": 1.0}
+_KEYS = ("fail-on", "target-dtype", "ignore", "thresholds")
+_DTYPE_NICKNAMES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
+
+
+@dataclass(frozen=True)
+class Selector:
+    """`RULE` or `RULE:PATTERN`."""
+
+    rule: str
+    pattern: str | None
+
+    def matches(self, rule: str, *names: str | None) -> bool:
+        if self.rule not in (rule, "*"):
+            return False
+        spellings = (spelling for name in names if name for spelling in (name, bare(name)))
+        return self.pattern is None or any(
+            name == self.pattern or fnmatchcase(name, self.pattern) for name in spellings
+        )
+
+
+@dataclass(frozen=True)
+class Settings:
+    fail_on: str = "error"
+    target_dtype: DType | None = None
+    ignores: tuple[Selector, ...] = ()
+    thresholds: tuple[tuple[Selector, float], ...] = ()
+
+    def ignores_finding(self, rule: str, *names: str | None) -> bool:
+        return any(selector.matches(rule, *names) for selector in self.ignores)
+
+    def for_tensor(self, rule: str, *names: str | None) -> float | None:
+        """The last threshold whose pattern names this tensor."""
+        for selector, value in reversed(self.thresholds):
+            if selector.pattern is not None and selector.matches(rule, *names):
+                return value
+        return None
+
+    def threshold(self, rule: str, *names: str | None) -> float:
+        if not self.thresholds:
+            return THRESHOLDS[rule]
+        general = dict(self.thresholds).get(Selector(rule, None), THRESHOLDS[rule])
+        return self.for_tensor(rule, *names) or general
+
+    def updated(
+        self,
+        fail_on: str | None = None,
+        target_dtype: str | None = None,
+        ignore: Iterable[str] = (),
+        thresholds: Mapping[str, Any] | None = None,
+    ) -> "Settings":
+        if fail_on not in (None, "error", "warning"):
+            raise NanhuntError(f"fail-on is {fail_on!r}. Use error or warning.")
+        ignore = [ignore] if isinstance(ignore, str) else ignore
+        return replace(
+            self,
+            fail_on=fail_on or self.fail_on,
+            target_dtype=self.target_dtype if target_dtype is None else _dtype(target_dtype),
+            ignores=(*self.ignores, *(_selector(text, (*RULES, "*")) for text in ignore)),
+            thresholds=(*self.thresholds, *(_threshold(*p) for p in (thresholds or {}).items())),
+        )
+
+
+def load_settings(config: Path | None = None) -> Settings:
+    """From `config`, or else from the nearest pyproject.toml at or above the working directory."""
+    here = Path.cwd()
+    nearest = (folder / "pyproject.toml" for folder in (here, *here.parents))
+    path = config or next((path for path in nearest if path.is_file()), None)
+    if path is None:
+        return Settings()
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise NanhuntError(f"{path} cannot be read: {error.strerror}.") from None
+    text = _decoded(data)
+    if config is None and "nanhunt" not in text:  # somebody else's file, sound or not
+        return Settings()
+    import tomllib
+
+    try:
+        tools = tomllib.loads(text).get("tool")
+        table = tools.get("nanhunt") if isinstance(tools, dict) else None
+        if table is None and config:
+            raise NanhuntError("there is no [tool.nanhunt] table. Put the settings under one.")
+        return _from_table({} if table is None else table)
+    except tomllib.TOMLDecodeError as error:
+        raise NanhuntError(f"{path} is not valid TOML: {error}.") from None
+    except NanhuntError as error:
+        raise NanhuntError(f"{path}: {error}") from None
+
+
+def _decoded(data: bytes) -> str:
+    import json
+
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", "replace")
+    return "\n".join(text.splitlines())
+
+
+def _from_table(table: Any) -> Settings:
+    if not isinstance(table, dict):
+        raise NanhuntError("tool.nanhunt must be a table.")
+    table = {key.replace("_", "-"): value for key, value in table.items()}
+    for key in table.keys() - _KEYS:
+        raise NanhuntError(f"[tool.nanhunt] has no setting {key!r}. It has {', '.join(_KEYS)}.")
+    ignore, thresholds = table.get("ignore", []), table.get("thresholds", {})
+    if not isinstance(ignore, list | str) or not isinstance(thresholds, dict):
+        raise NanhuntError('write ignore = ["RULE:PATTERN"] and thresholds = {RULE = NUMBER}.')
+    return Settings().updated(table.get("fail-on"), table.get("target-dtype"), ignore, thresholds)
+
+
+def _selector(text: Any, rules: Iterable[str]) -> Selector:
+    rule, _, pattern = str(text).partition(":")
+    rule = rule.strip().lower().replace("_", "-")
+    if rule not in rules:
+        raise NanhuntError(
+            f"{text!r} does not start with a rule that applies. Write RULE or RULE:PATTERN, "
+            f"where RULE is one of {', '.join(rules)}."
+        )
+    return Selector(rule, pattern.strip() or None)
+
+
+def _threshold(text: str, value: Any) -> tuple[Selector, float]:
+    selector = _selector(text, THRESHOLDS)
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    least = 1 if selector.rule == "growth" else 0
+    if not number > least:
+        raise NanhuntError(f"The threshold {text} is {value!r}. Give a number above {least}.")
+    return selector, number
+
+
+def _dtype(text: Any) -> DType:
+    name = str(text).lower().removeprefix("torch.")
+    dtype = DTYPES.get(_DTYPE_NICKNAMES.get(name, name))
+    if dtype is None or dtype.kind != "float":
+        raise NanhuntError(f"{text!r} is not a floating-point dtype. Use float16, for example.")
+    return dtype

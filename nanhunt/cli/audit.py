@@ -1,0 +1,110 @@
+"""`nanhunt audit`."""
+
+import os
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from nanhunt.errors import NanhuntError
+
+if TYPE_CHECKING:
+    from nanhunt.audit import AuditResult
+
+
+def audit(
+    paths: Annotated[list[Path], typer.Argument(help="Checkpoints, or folders of them.")],
+    fail_on: Annotated[
+        str | None, Option(metavar="error|warning", help="What fails the audit. [default: error]")
+    ] = None,
+    target_dtype: Annotated[
+        str | None, Option(metavar="DTYPE", help="Check that the model fits it, say float16.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        Option(metavar="RULE[:PATTERN]", help="Drop a rule's findings, for some tensors or all."),
+    ] = None,
+    threshold: Annotated[
+        list[str] | None,
+        Option(metavar="RULE[:PATTERN]=N", help="For magnitude, growth, headroom or loss-scale."),
+    ] = None,
+    config: Annotated[
+        Path | None, Option(metavar="FILE", help="Read [tool.nanhunt] here, not in pyproject.toml.")
+    ] = None,
+    verify: Annotated[bool, Option("--verify", help="Also check every zip CRC.")] = False,
+    bisect: Annotated[
+        bool, Option("--bisect", help="Read only enough to find the first bad checkpoint.")
+    ] = False,
+    manifest: Annotated[
+        Path | None, Option(metavar="FILE", help="Verify the hashes pinned in it.")
+    ] = None,
+    write_manifest: Annotated[Path | None, Option(metavar="FILE", help="Pin the hashes.")] = None,
+    table: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a row a tensor, to .csv or .parquet.")
+    ] = None,
+    junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Check checkpoints for NaN, blow-ups and damage, and name the last healthy one."""
+    use_one_blas_thread()
+    from nanhunt.audit import run_audit
+    from nanhunt.audit.settings import load_settings
+    from nanhunt.report import audit_files, tables
+    from nanhunt.report.terminal import progress
+
+    pairs = [text.rpartition("=") for text in threshold or ()]
+    if not all(selector for selector, _, _ in pairs):
+        raise NanhuntError("--threshold needs a rule and a number, such as magnitude=1e6.")
+    if bisect and write_manifest:
+        raise NanhuntError("A manifest needs every checkpoint read. Leave out --bisect.")
+    thresholds = {selector: value for selector, _, value in pairs}
+    settings = load_settings(config).updated(fail_on, target_dtype, ignore or (), thresholds)
+    outputs = {"--table": table, "--junit": junit, "--write-manifest": write_manifest}
+    audit_files.check_outputs({flag: path for flag, path in outputs.items() if path})
+    if manifest and write_manifest and manifest.resolve() == write_manifest.resolve():
+        raise NanhuntError(f"{manifest} cannot be both verified and rewritten. Use one flag.")
+    if table:
+        tables.check_table_path(table)
+
+    with progress() as show:
+        result = run_audit(
+            paths, settings=settings, verify=verify, bisect=bisect, manifest=manifest, show=show
+        )
+
+    if table:
+        audit_files.write_whole(table, tables.table_bytes(result.table(), table))
+    if junit:
+        from nanhunt.report.junit import junit_xml
+
+        audit_files.write_whole(junit, junit_xml(result, settings.fail_on))
+    if write_manifest:
+        from nanhunt.audit.manifest import manifest_text, root_of
+
+        audit_files.write_whole(write_manifest, manifest_text(result, root_of(paths)).encode())
+    _print(result, as_json)
+    raise typer.Exit(0 if result.ok else 1)
+
+
+def use_one_blas_thread() -> None:
+    """Before NumPy loads: the scan has its own threads, and BLAS's would spin against them."""
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+
+def _print(result: "AuditResult", as_json: bool) -> None:
+    from nanhunt.report.audit import audit_json, print_audit
+    from nanhunt.report.strict_json import print_json
+
+    on_github = os.environ.get("GITHUB_ACTIONS") == "true"
+    if on_github:
+        from nanhunt.report import github
+
+        github.annotate(result, sys.stderr if as_json else sys.stdout)
+        github.write_job_summary(result)
+    if as_json:
+        print_json(audit_json(result))
+        return
+    with github.commands_paused() if on_github else nullcontext():
+        print_audit(result)

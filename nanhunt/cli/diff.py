@@ -1,0 +1,29 @@
+"""`nanhunt diff`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nanhunt.cli.audit import use_one_blas_thread
+
+
+def diff(
+    a: Annotated[Path, typer.Argument(help="A checkpoint.")],
+    b: Annotated[Path, typer.Argument(help="Another, in any format.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say which tensors of two checkpoints differ, and by how much."""
+    use_one_blas_thread()
+    from nanhunt.audit.difference import run_diff
+    from nanhunt.report.diff import diff_json, print_diff
+    from nanhunt.report.strict_json import print_json
+    from nanhunt.report.terminal import progress
+
+    with progress() as show:
+        result = run_diff(a, b, show)
+    if as_json:
+        print_json(diff_json(result))
+    else:
+        print_diff(result)
+    raise typer.Exit(0 if result.identical else 1)
