@@ -1,5 +1,7 @@
 """`nanhunt audit`."""
 
+import atexit
+import gc
 import os
 import sys
 from contextlib import nullcontext
@@ -49,7 +51,7 @@ def audit(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Check checkpoints for NaN, blow-ups and damage, and name the last healthy one."""
-    use_one_blas_thread()
+    prepare_to_scan()
     from nanhunt.audit import run_audit
     from nanhunt.audit.settings import load_settings
     from nanhunt.report import audit_files, tables
@@ -88,9 +90,12 @@ def audit(
     raise typer.Exit(0 if result.ok else 1)
 
 
-def use_one_blas_thread() -> None:
-    """Before NumPy loads: the scan has its own threads, and BLAS's would spin against them."""
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+def prepare_to_scan() -> None:
+    """Tune this process. Call it before NumPy is imported."""
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the scan has workers of its own
+    # Collections would walk every tensor's record over and over, and every module at exit.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
 
 
 def _print(result: "AuditResult", as_json: bool) -> None:

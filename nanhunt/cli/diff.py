@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from nanhunt.cli.audit import use_one_blas_thread
+from nanhunt.cli.audit import prepare_to_scan
 
 
 def diff(
@@ -14,7 +14,7 @@ def diff(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say which tensors of two checkpoints differ, and by how much."""
-    use_one_blas_thread()
+    prepare_to_scan()
     from nanhunt.audit.difference import run_diff
     from nanhunt.report.diff import diff_json, print_diff
     from nanhunt.report.strict_json import print_json

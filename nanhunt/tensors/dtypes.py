@@ -81,15 +81,14 @@ def decode(raw: Array, dtype: DType) -> Array:
         return raw.view(dtype.numpy)
     if dtype.part:
         return decode(raw, dtype.part).view(np.complex64)
-    values: Array = _float8_values(dtype.name).take(raw)
-    return values
+    return _float8_values(dtype.name)[raw]
 
 
 @cache
 def _float8_values(name: str) -> Array:
     codes = np.arange(256)
     if name == "float8_e8m0fnu":
-        return np.where(codes == 255, np.nan, 2.0 ** (codes - 127)).astype(np.float32)
+        return np.array([*(2.0 ** (code - 127) for code in range(255)), np.nan], np.float32)
     exponent_bits, bias, nans, infinity = _FLOAT8[name]
     steps = 2 ** (7 - exponent_bits)
     exponent, fraction = np.divmod(codes & 0x7F, steps)

@@ -12,7 +12,8 @@ from nanhunt.tensors.dtypes import Array, DType, decode
 from nanhunt.tensors.sources import Source, read_into
 
 # Part of the hash's definition: a tensor's hash is made from those of its blocks.
-BLOCK_BYTES = 2**20
+# A block and its scratch copy fit in a core's own cache.
+BLOCK_BYTES = 2**19
 _SLAB_BYTES = 8 * 2**20
 _SPAN_BYTES = 2 * 2**20
 _GAP_WORTH_A_SEEK = 8192

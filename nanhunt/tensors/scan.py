@@ -1,6 +1,5 @@
-"""Hash and measure tensors in one pass over their bytes, on several threads."""
+"""Hash and measure tensors in one pass over their bytes, on several cores."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -9,14 +8,14 @@ import numpy as np
 import xxhash
 
 from nanhunt.tensors.dtypes import Array
-from nanhunt.tensors.lazy import BLOCK_BYTES, RawTensor
+from nanhunt.tensors.lazy import BLOCK_BYTES, RawTensor, Strided
 from nanhunt.tensors.sources import Unreadable
 from nanhunt.tensors.statistics import Figures, combine, measure
+from nanhunt.tensors.workers import run_jobs
 
 ALGORITHM = "xxh3-128"
 _BLOCKS_A_PIECE = 16
-_MOST_THREADS = 8
-# Below this a tensor's cost is Python's, and threads would only fight for the interpreter.
+# Below this a tensor's cost is Python's, and a child would end up copying its parent's heap.
 _SMALL_BYTES = 2**17
 
 
@@ -44,7 +43,7 @@ def scan(
     # Tied weights are read once.
     first_with = {_identity(tensors[index]): index for index in reversed(large)}
     pieces = {index: list(_cut(index, tensors[index])) for index in sorted(first_with.values())}
-    parts = _in_threads(tensors, [piece for cut in pieces.values() for piece in cut], advance)
+    parts = _in_parallel(tensors, [piece for cut in pieces.values() for piece in cut], advance)
     buffers = _buffers()
     results: list[Scan | Unreadable] = []
     with np.errstate(all="ignore"):
@@ -113,40 +112,26 @@ def _assemble(tensor: RawTensor, parts: Sequence[_Part | Unreadable]) -> Scan | 
     return Scan(f"{ALGORITHM}:{state.hexdigest()}", combine(figures))
 
 
-def _in_threads(
+def _in_parallel(
     tensors: Sequence[RawTensor], pieces: list[_Piece], advance: Callable[[int], None]
 ) -> dict[_Piece, _Part | Unreadable]:
-    parts: dict[_Piece, _Part | Unreadable] = {}
-    waiting, failures = pieces[::-1], []
+    own = threading.local()
+    reported = 0
 
-    def work() -> None:
-        buffers = _buffers()
-        try:
-            with np.errstate(all="ignore"):
-                while piece := _take(waiting):
-                    tensor = tensors[piece.tensor]
-                    parts[piece] = _read(tensor, piece.first, piece.stop, buffers)
-                    end = tensor.nbytes if piece.stop is None else piece.stop * BLOCK_BYTES
-                    advance(min(end, tensor.nbytes) - piece.first * BLOCK_BYTES)
-        except BaseException as error:
-            failures.append(error)
-            waiting.clear()
+    def read(number: int) -> _Part | Unreadable:
+        index, first, stop = pieces[number]
+        own.buffers = getattr(own, "buffers", None) or _buffers()
+        with np.errstate(all="ignore"):
+            return _read(tensors[index], first, stop, own.buffers)
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    extra = min(cores or 1, _MOST_THREADS, len(pieces)) - 1
-    helpers = [threading.Thread(target=work, daemon=True) for _ in range(extra)]
-    for helper in helpers:
-        helper.start()
-    work()
-    for helper in helpers:
-        helper.join()
-    if failures:
-        raise failures[0]
-    return parts
+    def done(number: int) -> None:
+        nonlocal reported
+        for index, first, stop in pieces[reported : number + 1]:
+            size = tensors[index].nbytes
+            advance(min(size, stop * BLOCK_BYTES if stop else size) - first * BLOCK_BYTES)
+        reported = max(reported, number + 1)
 
-
-def _take(waiting: list[_Piece]) -> _Piece | None:
-    try:
-        return waiting.pop()
-    except IndexError:
-        return None
+    # h5py's open file would share its position with a child.
+    data = (tensors[piece.tensor].data for piece in pieces)
+    may_fork = not any(isinstance(one, Strided) and one.source.sequential for one in data)
+    return dict(zip(pieces, run_jobs(read, len(pieces), done, may_fork), strict=True))

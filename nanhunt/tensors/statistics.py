@@ -12,6 +12,8 @@ from nanhunt.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType, dec
 # Between these, a block's sum of squares neither overflows nor underflows in float32.
 _SQUARABLE = (1e-14, 1e15)
 _INFINITY_BITS = {FLOAT32: 0x7F800000, BFLOAT16: 0x7F80, FLOAT16: 0x7C00}
+_HIGH_HALF, _FLOAT16_MAGNITUDE = np.uint32(0xFFFF0000), np.uint32(0x0FFFE000)
+_FLOAT16_REBIAS = np.float32(2.0**112)
 _largest, _smallest = np.maximum.reduce, np.minimum.reduce
 
 
@@ -39,7 +41,10 @@ class Figures(NamedTuple):
 
 
 def measure(raw: Array, dtype: DType, scratch: Array, position: int) -> Figures:
-    """Measure the block `raw`, whose first element is at `position` in its tensor."""
+    """Measure the block `raw`, whose first element is at `position` in its tensor.
+
+    Both `raw` and `scratch` are overwritten.
+    """
     if dtype.kind == "packed":
         return Figures()
     if dtype in _INFINITY_BITS:
@@ -151,16 +156,17 @@ def _squares(bits: Array) -> float:
     return float(np.dot(values, values))
 
 
-def _bfloat16_squares(pairs: Array, wide: Array) -> float:
-    odd = _squares(np.bitwise_and(pairs, np.uint32(0xFFFF0000), out=wide))
-    return odd + _squares(np.left_shift(pairs, np.uint32(16), out=wide))
+def _bfloat16_squares(pairs: Array, scratch: Array) -> float:
+    odd = _squares(np.bitwise_and(pairs, _HIGH_HALF, out=scratch))
+    return odd + _squares(np.left_shift(pairs, np.uint32(16), out=pairs))
 
 
-def _float16_squares(pairs: Array, wide: Array) -> float:
-    total, values = 0.0, wide.view("<f4")
-    for shift, bits in ((np.right_shift, 3), (np.left_shift, 13)):
-        shift(pairs, np.uint32(bits), out=wide)
-        np.bitwise_and(wide, np.uint32(0x0FFFE000), out=wide)
-        np.multiply(values, np.float32(2.0**112), out=values)
-        total += _squares(wide)
+def _float16_squares(pairs: Array, scratch: Array) -> float:
+    """Move each half's exponent and fraction to where float32 has them, then fix the bias."""
+    np.right_shift(pairs, np.uint32(3), out=scratch)
+    np.left_shift(pairs, np.uint32(13), out=pairs)
+    total = 0.0
+    for wide in (pairs, scratch):
+        values = np.bitwise_and(wide, _FLOAT16_MAGNITUDE, out=wide).view("<f4")
+        total += _squares(np.multiply(values, _FLOAT16_REBIAS, out=values))
     return total
