@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from nanhunt.audit.records import TensorRecord
+from nanhunt.audit.roles import MODEL_ROLES
 from nanhunt.checkpoints.contents import Contents, FlatGroups
 from nanhunt.tensors.lazy import Shape
 
@@ -31,15 +32,14 @@ def name_parameters(records: Sequence[TensorRecord], contents: Contents) -> None
             states[record.name.rpartition(".")[0]].append(record)
             if named := _NAMED_STATE.search(record.name):
                 record.parameter = bare(named[1])
-    if not states:
-        return
     if contents.flat_groups:
         _name_flat(records, contents.flat_groups)
+    if contents.flat_groups or not states:
         return
     model = [
         record
         for record in records
-        if record.role in ("weight", "buffer", "statistic")
+        if record.role in MODEL_ROLES
         and not _COPY.search(record.name)
         and not record.name.endswith(("running_mean", "running_var"))
     ]

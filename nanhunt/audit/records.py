@@ -33,6 +33,7 @@ class Scanned:
     problems: list[Problem] = field(default_factory=list)
     loss_scales: list[LossScale] = field(default_factory=list)
     updates: int | None = None  # as the optimizer counts them
+    numbered: bool = True  # named by the pattern of a series, unlike `last.pt`
     position: int | None = None  # in its series, when bisection leaves gaps
 
     @property

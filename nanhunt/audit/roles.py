@@ -1,6 +1,7 @@
 """What a tensor is for, as far as its name and shape tell. The role picks its limits."""
 
 import re
+from collections.abc import Iterable
 from typing import Literal
 
 from nanhunt.tensors.lazy import RawTensor
@@ -55,7 +56,9 @@ def role_of(tensor: RawTensor) -> Role:
     last = leaf(name).lower().partition(":")[0]
     if _UNMISTAKABLE.search(last):
         return _optimizer_role(last)
-    if last in ("weight", "bias"):  # a layer may well be called `opt`, `metric` or `scaler`
+    if (
+        last in ("weight", "bias") or "embed" in last
+    ):  # a layer may well be called `opt`, `metric` or `scaler`
         return "weight"
     if _LOOP.search(name) or (len(tensor.shape) < 2 and _SENTINEL.search(last)):
         return "bookkeeping"
@@ -66,13 +69,19 @@ def role_of(tensor: RawTensor) -> Role:
             return "optimizer"
         if moment := re.search(r"\.state\.(exp_avg(?:_sq)?)\.", name):  # Megatron puts it first
             return _optimizer_role(moment[1])
-        if "state" in name or (last != "" and _optimizer_role(last) != "optimizer"):
+        if "state" in name or _optimizer_role(last) != "optimizer":
             return _optimizer_role(last)
     if _STATISTIC.search(last) or _KERAS_STATISTIC.search(name):
         return "statistic"
     if _LEARNED.search(last) or len(tensor.shape) > 1 or "/vars/" in name:
         return "weight"
     return "statistic" if tensor.elements == 1 else "buffer"
+
+
+def packed_in_floats(tensors: Iterable[RawTensor]) -> set[str]:
+    """bitsandbytes can keep 4-bit codes in a float tensor, whose values then mean nothing."""
+    split = (tensor.name.partition(".quant_state.bitsandbytes__") for tensor in tensors)
+    return {name for name, marker, _ in split if marker}
 
 
 def _optimizer_role(key: str) -> Role:

@@ -7,7 +7,7 @@ import numpy as np
 from nanhunt.audit.masks import is_mask
 from nanhunt.audit.parameters import name_parameters
 from nanhunt.audit.records import Scanned, TensorRecord
-from nanhunt.audit.roles import leaf, role_of
+from nanhunt.audit.roles import MODEL_ROLES, leaf, packed_in_floats, role_of
 from nanhunt.checkpoints import Checkpoint
 from nanhunt.checkpoints.contents import Contents, Problem
 from nanhunt.checkpoints.reading import open_checkpoint
@@ -23,17 +23,16 @@ def scan_checkpoint(
 ) -> Scanned:
     contents = open_checkpoint(checkpoint, verify=verify)
     scanned = outline(checkpoint, contents)
+    packed = packed_in_floats(contents.tensors)
     for tensor, result in zip(contents.tensors, scan(contents.tensors, advance), strict=True):
         try:
             if isinstance(result, Unreadable):
                 raise result
-            role = role_of(tensor)
+            role = "integer" if tensor.name in packed else role_of(tensor)
             record = TensorRecord(
                 tensor.name, tensor.dtype, tensor.shape, tensor.elements, *result, role
             )
-            record.is_mask = role in ("weight", "buffer", "statistic") and is_mask(
-                tensor, record.figures
-            )
+            record.is_mask = role in MODEL_ROLES and is_mask(tensor, record.figures)
             scanned.tensors.append(record)
         except Unreadable as error:
             kind = "damage" if isinstance(error, Damaged) else "unreadable"

@@ -16,25 +16,30 @@ _MEASURES: tuple[Callable[[Scanned], Any], ...] = (
     lambda one: one.epoch,
     lambda one: one.updates,
 )
+_MOST_HOSTS = 20
 
 
 def into_series(checkpoints: Sequence[Scanned]) -> list[list[Scanned]]:
     by_name: dict[tuple[Path, str], list[Scanned]] = defaultdict(list)
     for checkpoint in checkpoints:
         by_name[names.series_key(checkpoint.path)].append(checkpoint)
-    numbered: list[list[Scanned]] = []
-    single: list[list[Scanned]] = []
-    for (_, pattern), group in by_name.items():
-        for same_model in _by_model(in_training_order(group)):
-            (numbered if "#" in pattern else single).append(same_model)
-    loose: list[list[Scanned]] = []
-    for group in single:
-        hosts = [series for series in numbered + loose if _belongs(group[0], series)]
+    folders = {folder for folder, pattern in by_name if "#" in pattern}
+    for checkpoint in checkpoints:
+        pattern = names.series_key(checkpoint.path)[1]
+        checkpoint.numbered = "#" in pattern and checkpoint.path not in folders
+    groups = [one for group in by_name.values() for one in _by_model(in_training_order(group))]
+    by_folder: dict[Path, list[list[Scanned]]] = defaultdict(list)
+    # Whole series first, so that `last.pt` and other files of a name of their own can join one.
+    for group in sorted(groups, key=lambda group: (len(group) == 1, not group[0].numbered)):
+        path = group[0].path
+        folder = names.series_key(path)[0]
+        nearby = [*by_folder[folder], *by_folder[path]] if len(group) == 1 else []
+        hosts = [series for series in nearby[:_MOST_HOSTS] if _belongs(group[0], series)]
         if len(hosts) == 1:
             hosts[0] += group
         else:
-            loose.append(group)
-    everything = [in_training_order(series) for series in numbered + loose]
+            by_folder[folder].append(group)
+    everything = [in_training_order(series) for found in by_folder.values() for series in found]
     return sorted(everything, key=lambda series: names.series_key(series[0].path))
 
 
@@ -50,16 +55,12 @@ def in_training_order(checkpoints: Sequence[Scanned]) -> list[Scanned]:
     for one in by_name:
         if (value := measure(one)) is not None:
             last = (1, value)
-        keys.append((1, max(known)) if value is None and _is_last(one) else last)
+        keys.append((1, max(known)) if value is None and not one.numbered else last)
     return [by_name[at] for at in sorted(range(len(by_name)), key=keys.__getitem__)]
 
 
-def _is_last(checkpoint: Scanned) -> bool:
-    return "#" not in names.series_key(checkpoint.path)[1]
-
-
 def _name_order(checkpoint: Scanned) -> tuple[object, ...]:
-    return _is_last(checkpoint), names.order(checkpoint.path)
+    return not checkpoint.numbered, names.order(checkpoint.path)
 
 
 def _by_model(ordered: list[Scanned]) -> list[list[Scanned]]:
@@ -78,25 +79,29 @@ def _same_model(checkpoint: Scanned, series: list[Scanned]) -> bool:
     other = next((one for one in reversed(series) if one.complete), None)
     if other is None or not checkpoint.complete:
         return True
-    a, b = (
-        {r.name: r.shape for r in one.tensors if r.role in MODEL_ROLES}
-        or {r.name: r.shape for r in one.tensors}
-        for one in (checkpoint, other)
-    )
+    pair = checkpoint, other
+    a, b = ({r.name: r.shape for r in one.tensors if r.role in MODEL_ROLES} for one in pair)
+    if not a or not b:
+        a, b = ({r.name: r.shape for r in one.tensors} for one in pair)
     same = sum(b.get(name) == shape for name, shape in a.items())
+    if not any(one.step is not None or names.shows_progress(one.path.name) for one in pair):
+        return 3 * same >= 2 * max(len(a), len(b))  # resnet18 is a part of resnet34
     # Two shapes change with one layer's width, which is half of a small model.
-    return 2 * same >= min(len(a), len(b)) or (len(a) == 1 and a.keys() == b.keys())
+    return 2 * same >= min(len(a), len(b)) or (len(a) <= 2 and a.keys() == b.keys())
 
 
 def _belongs(checkpoint: Scanned, series: list[Scanned]) -> bool:
-    """Whether `last.pt`, `best.pt` or the like is a point of `series` that can be placed."""
+    """Whether a file that shares its name's pattern with no other is a point of `series`."""
     path, first = checkpoint.path, series[0]
-    folder = names.series_key(first.path)[0]
-    if folder not in (path.parent, path) or not _same_model(checkpoint, series):
+    if names.series_key(first.path)[0] == path:  # HF Trainer saves the final model above the rest
+        return first.numbered and checkpoint.complete and _same_model(checkpoint, series)
+    if names.identity(path.name) not in ([], names.identity(first.path.name)):
         return False
-    placeable = any(f(checkpoint) is not None and f(first) is not None for f in _MEASURES)
-    if _is_last(first):
-        return placeable and names.is_alias(path.name) and names.is_alias(first.path.name)
-    if folder == path:  # the final model, which HF Trainer saves above its checkpoints
-        return checkpoint.complete
-    return names.is_final(path.name) or (placeable and names.is_alias(path.name))
+    shared = [f for f in _MEASURES if f(checkpoint) is not None and f(first) is not None]
+    if names.is_alias(path.name):
+        fits = bool(shared) or (names.is_final(path.name) and first.numbered)
+    else:
+        # Names such as hashes, or `warmup.pt` and `middle.pt`: only what is stored links them.
+        unpatterned = len({names.series_key(one.path) for one in series}) == len(series)
+        fits = unpatterned and any(f(checkpoint) not in map(f, series) for f in shared)
+    return fits and _same_model(checkpoint, series)

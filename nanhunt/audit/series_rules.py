@@ -152,7 +152,7 @@ def _later(previous: Scanned, checkpoint: Scanned) -> bool:
     """Whether training went on between the two, rather than one state being saved twice."""
     if previous.step is not None and checkpoint.step is not None:
         return checkpoint.step > previous.step
-    return _saved_alike(previous, checkpoint) and "#" in names.series_key(checkpoint.path)[1]
+    return _saved_alike(previous, checkpoint) and checkpoint.numbered
 
 
 def _saved_alike(previous: Scanned, checkpoint: Scanned) -> bool:
@@ -164,6 +164,10 @@ def _structure(previous: Scanned, checkpoint: Scanned) -> Iterator[Finding]:
     now = {record.name: record for record in checkpoint.tensors}
     unread = {problem.tensor for problem in checkpoint.problems}
     alike = _saved_alike(previous, checkpoint)  # `best.pt` or a final export may well hold less
+    had, has = (any(r.role == "momentum" for r in one.tensors) for one in (previous, checkpoint))
+    if alike and had and not has:
+        text = f"the optimizer's state was in {previous.path.name} and is gone"
+        yield Finding("missing-tensor", "warning", checkpoint.path, None, text)
     for old in previous.tensors:
         # Observers, caches and sparse tensors come, go and change size as they are used.
         if old.role not in ("weight", "buffer") or not old.elements or old.is_mask:

@@ -8,7 +8,7 @@ import weakref
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nanhunt.checkpoints import limits
 from nanhunt.checkpoints.contents import Problem
@@ -26,20 +26,25 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _CHUNK = 2**20
 
 
+class _Member(NamedTuple):
+    """Smaller than a ZipInfo, which matters at a member for each of 100,000 tensors."""
+
+    header: int
+    stored_size: int
+    size: int
+    method: int
+    crc: int
+
+
 class Archive:
     def __init__(self, source: Source) -> None:
         self._source = source
         _check_directory_size(source)
         try:
             with Window(source, 0, source.size) as stream, zipfile.ZipFile(stream) as listing:
-                # Tuples, because a ZipInfo for each of 100,000 tensors is too much to keep.
                 self.members = {
-                    i.filename: (
-                        i.header_offset,
-                        i.compress_size,
-                        i.file_size,
-                        i.compress_type,
-                        i.CRC,
+                    i.filename: _Member(
+                        i.header_offset, i.compress_size, i.file_size, i.compress_type, i.CRC
                     )
                     for i in listing.infolist()
                 }
@@ -47,6 +52,7 @@ class Archive:
             raise Damaged(
                 "is truncated or corrupt: its zip directory is missing or invalid"
             ) from None
+        limits.check_expansion(sum(member.size for member in self.members.values()), source.size)
 
     def locate(self, name: str) -> tuple[Source, int, int]:
         """The source, offset and size of a member's content."""
@@ -63,14 +69,13 @@ class Archive:
             raise Unreadable(
                 f"compresses {name} by a method other than deflate. Unzip and rezip it"
             )
-        limits.check_expansion(size, self._source.size)
         opener: Any = lambda: _Inflater(Window(self._source, start, stored), size, crc)  # noqa: E731
         return Source(opener, size, sequential=True), 0, size
 
     def wrong_checksums(self, names: list[str] | None = None) -> list[Problem]:
         problems, buffer = [], memoryview(bytearray(_CHUNK))
         for name in names or self.members:
-            expected = self.members[name][-1]
+            expected = self.members[name].crc
             if not expected:  # torch can be told not to compute them
                 continue
             source, start, size = self.locate(name)
@@ -110,7 +115,7 @@ def _check_directory_size(source: Source) -> None:
     field = tail[wide + 40 : wide + 48] if narrow - wide == 76 else tail[narrow + 12 : narrow + 16]
     claimed = int.from_bytes(field, "little")
     if narrow >= 0 and claimed <= source.size:
-        limits.check(claimed, limits.HEADER_BYTES, "bytes of zip directory")
+        limits.check(claimed, limits.ZIP_DIRECTORY_BYTES, "bytes of zip directory")
 
 
 class _Inflater(io.RawIOBase):

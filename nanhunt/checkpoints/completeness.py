@@ -17,8 +17,10 @@ _RANK = re.compile(r"(zero_pp_rank_|mp_rank_)(\d{1,6})")
 
 def read_json(path: Path) -> dict[str, Any]:
     limits.check(path.stat().st_size, limits.HEADER_BYTES, "bytes of JSON")
+    text = path.read_bytes()
+    limits.check_json(text)
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(text)
     except (ValueError, RecursionError):
         raise Damaged("is truncated or is not valid JSON") from None
     if not isinstance(document, dict):

@@ -33,6 +33,7 @@ _NEVER = re.compile(
     r"|html|xml|parquet|arrow|whl|so|lock|ipynb)|events\.out\..*|\._.*",
     re.IGNORECASE,
 )
+_PICKLED_MODEL = re.compile(r"model|weights|params|ckpt|checkpoint|snapshot|step|epoch", re.I)
 _NOT_ENTERED = ("__pycache__", "node_modules", "site-packages", "__MACOSX")
 
 
@@ -94,7 +95,7 @@ class _Walk:
         numbered = names.shows_progress(own_name)
         parts = [file for file in files if not _stands_alone(file.name)]
         ranked = [inner for inner in folders if _RANKED.fullmatch(inner.name)]
-        if not (ranked or _is_one_checkpoint(folder, parts) or (numbered and len(parts) > 1)):
+        if not (ranked or _is_one_checkpoint(folder, parts) or numbered):
             parts = []
         for inner in folders:
             # FSDP, Megatron and DeepSpeed keep parts of a checkpoint in folders inside it.
@@ -107,7 +108,7 @@ class _Walk:
             yield Checkpoint(folder, tuple(parts))
         elif numbered and not files and not folders and _holds_only_notes(folder):
             yield Checkpoint(folder, ())
-        for file in sorted(set(files) - set(parts)):
+        for file in sorted(set(files) - set(parts), key=lambda file: (file.is_symlink(), file)):
             yield Checkpoint(file, (file,), not CHECKPOINT_NAME.fullmatch(file.name))
 
     def _all_files(self, folder: Path) -> list[Path]:
@@ -153,7 +154,8 @@ def _recognised(path: Path) -> bool:
         found = sniff(file_source(path))
     except (OSError, Unreadable):
         return False
-    return found is not None and (found != "pickle" or path.suffix in (".pkl", ".pickle", ".bin"))
+    # Most plain pickles are data or caches, in which NaN is nobody's fault.
+    return bool(found and (found != "pickle" or _PICKLED_MODEL.search(path.name)))
 
 
 def _stands_alone(name: str) -> bool:

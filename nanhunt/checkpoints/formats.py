@@ -73,8 +73,10 @@ def _read_archive(archive: Archive, prefix: str, contents: Contents) -> None:
                 numpy_file.read_npz(Archive(inner), prefix, contents)
     elif any(name.endswith(".npy") for name in archive.members):
         numpy_file.read_npz(archive, prefix, contents)
+    elif any(name.endswith((".pt", ".pth", ".ckpt", ".safetensors")) for name in archive.members):
+        raise Unreadable("is a zip archive of checkpoints. Unzip it first")
     else:
-        raise NotACheckpoint("is a zip archive with no checkpoint at its top. Unzip it first")
+        raise NotACheckpoint("is a zip archive, and not one that torch, NumPy or Keras wrote")
 
 
 def _lead(source: Source) -> bytes:

@@ -98,14 +98,15 @@ class _Machine:
         self.marks: list[int] = []
         self.memo: list[Any] = []
         self.scattered_memo: dict[int, Any] = {}
-        self.held_bytes = self.unnamed_objects = 0
+        self.held_bytes = self.containers = 0
 
     def run(self) -> Any:
         read, stack, memo = self.stream.read, self.stack, self.memo
         push, number = stack.append, int.from_bytes
         for _ in range(limits.PICKLE_OPERATIONS // 1000):
             limits.check(len(stack) + len(self.marks), limits.PICKLE_STACK, "unfinished items")
-            limits.check(len(memo) + self.unnamed_objects, limits.PICKLE_OBJECTS, "objects")
+            objects = max(len(memo) + len(self.scattered_memo), self.containers)
+            limits.check(objects, limits.PICKLE_OBJECTS, "pickled objects")
             for _ in range(1000):
                 code = read(1)
                 if code == b"r" or code == b"q":
@@ -118,15 +119,18 @@ class _Machine:
                 elif code == b"(":
                     self.marks.append(len(stack))
                 elif code == b"t":
+                    self.containers += 1
                     push(tuple(self._marked()))
                 elif code in _TEXT_WIDTHS:
                     push(self._counted(_TEXT_WIDTHS[code]).decode("utf-8", "surrogatepass"))
                 elif code in _CONSTANTS:
                     push(_CONSTANTS[code])
                 elif code in _TUPLE_SIZES:
+                    self.containers += 1
                     size = _TUPLE_SIZES[code]
                     stack[-size:] = [tuple(stack[-size:])]
                 elif code == b"R" or code == b"\x81":
+                    self.containers += 1
                     args = stack.pop()
                     stack[-1] = _call(stack[-1], args)
                 elif code == b"Q":
@@ -141,12 +145,11 @@ class _Machine:
 
     def _rarer(self, code: bytes) -> None:
         stack, push = self.stack, self.stack.append
+        self.containers += code in b"}]\x8f\x91\x92ldoi"
         match code:
             case b"\x94":
                 self._remember(len(self.memo) + len(self.scattered_memo))
             case b"}" | b"]" | b"\x8f":
-                # A real pickler puts each container in the memo, where it is counted.
-                self.unnamed_objects += 0 if self._memoises_next() else 10
                 push(_EMPTY[code]())
             case b"s" | b"u":
                 pairs = self._marked() if code == b"u" else [stack.pop(-2), stack.pop()]
@@ -217,16 +220,12 @@ class _Machine:
             case _:
                 raise ValueError
 
-    def _memoises_next(self) -> bool:
-        return self.stream.peek(1)[:1] in (b"q", b"r", b"\x94")  # type: ignore[attr-defined]
-
     def _remember(self, index: int) -> None:
         if index == len(self.memo):
             self.memo.append(self.stack[-1])
         elif 0 <= index < len(self.memo):
             self.memo[index] = self.stack[-1]
         else:
-            self.unnamed_objects += 1
             self.scattered_memo[index] = self.stack[-1]
 
     def _recall(self, index: int) -> Any:

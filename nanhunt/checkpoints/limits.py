@@ -6,16 +6,18 @@ from nanhunt.tensors.lazy import Shape
 from nanhunt.tensors.sources import Damaged, Unreadable
 
 HEADER_BYTES = 100_000_000
+# Parsed, an item costs far more memory than the byte or two that makes it.
+JSON_ITEMS = 5_000_000
+ZIP_DIRECTORY_BYTES = 50_000_000
 PICKLE_BYTES = 2**30
-PICKLE_OPERATIONS = 30_000_000
-# Containers and unfinished items cost far more memory than the byte or two that makes them.
-PICKLE_OBJECTS = 10_000_000
+PICKLE_OPERATIONS = 25_000_000
+PICKLE_OBJECTS = 5_000_000
 PICKLE_STACK = 1_000_000
 NESTING = 200
-TENSORS = 1_000_000
+TENSORS = 500_000
 DIMENSIONS = 32
 NAME_CHARACTERS = 4096
-_EXPANSION_BYTES, _EXPANSION_RATIO = 2 * 2**30, 100
+_EXPANSION_BYTES, _EXPANSION_RATIO = 2**30, 100
 
 
 class TooLarge(Unreadable):
@@ -25,6 +27,10 @@ class TooLarge(Unreadable):
 def check(amount: int, limit: int, what: str) -> None:
     if amount > limit:
         raise TooLarge(f"is past nanhunt's limit of {limit:,} {what}")
+
+
+def check_json(text: bytes) -> None:
+    check(sum(map(text.count, b"[{,")), JSON_ITEMS, "items of JSON")
 
 
 def check_expansion(logical_bytes: int, stored_bytes: int) -> None:

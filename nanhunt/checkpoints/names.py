@@ -10,8 +10,10 @@ _SUFFIX = re.compile(
 # These numbers tell runs or shards apart; they are not progress.
 _IDENTITY = r"(?<![a-z])(?:seed|fold|rank|run|trial|version|exp|lr|split|shard|part|layer|tp|pp)"
 _NUMBER = r"\d+(?:\.\d+)?(?:e-?\d+)?"
+_MODEL_SIZE = r"(?<![a-z\d])(?:\d+(?:\.\d+)?b|v\d+)(?![a-z\d])"
 _NUMBERS = re.compile(
-    rf"({_IDENTITY}[-_=]?{_NUMBER})|(?<==)-?(?:{_NUMBER}|nan|inf)|{_NUMBER}|(?<![a-z])nan(?![a-z])"
+    rf"({_IDENTITY}[-_=]?{_NUMBER}|{_MODEL_SIZE})|"
+    rf"(?<==)-?(?:{_NUMBER}|nan|inf)|{_NUMBER}|(?<![a-z])nan(?![a-z])"
 )
 _STEP = re.compile(r"(?<![a-z])(?:steps?|iter|iteration|it|updates?)[-_=]?(\d{1,18})(k?)(?![a-z])")
 _EPOCH = re.compile(r"(?<![a-z])(?:epoch|ep)[-_=]?(\d{1,18})")
@@ -28,6 +30,11 @@ def template(name: str) -> str:
     """`name` with its changing numbers blanked, the same for each checkpoint of a series."""
     unversioned = re.sub(r"-v\d+$", "", stem(name).lower())  # Lightning, on a name clash
     return _NUMBERS.sub(lambda match: match[1] or "#", unversioned)
+
+
+def identity(name: str) -> list[str]:
+    """The seeds, ranks and the like in a name."""
+    return re.findall(rf"{_IDENTITY}[-_=]?{_NUMBER}|{_MODEL_SIZE}", template(name))
 
 
 def shows_progress(name: str) -> bool:

@@ -161,7 +161,7 @@ def _view(
     if 0 not in shape and start + span(shape, strides, width) > storage.size:
         raise Damaged("holds a tensor that reaches past the end of its storage")
     unusual = strides_unless_row_major(shape, strides, width)
-    if unusual:
+    if unusual or start:
         storage.source = random_access(storage.source)
     data = Strided(
         storage.source,

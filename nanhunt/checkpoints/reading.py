@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 from nanhunt.checkpoints import limits, names
 from nanhunt.checkpoints.completeness import missing_parts, read_json
@@ -45,7 +46,8 @@ def open_checkpoint(checkpoint: Checkpoint, *, verify: bool = False) -> Contents
 def _read_folder(checkpoint: Checkpoint, contents: Contents, verify: bool) -> None:
     folder = checkpoint.path
     if (state := folder / "trainer_state.json").is_file():
-        with _reading(contents, state.name, [], verify):
+        # With a long log it can pass the limits, and then the folder's name gives the step.
+        with _reading(contents, state.name, [], verify), suppress(limits.TooLarge):
             contents.count("global_step", read_json(state).get("global_step"))
     indexes: dict[Path, list[Path]] = {}
     for file in checkpoint.files:
@@ -83,7 +85,9 @@ def _prefixes(folder: Path, files: list[Path]) -> dict[Path, str]:
 
     top = [file for file in files if file.parent == folder]
     models = [file for file in top if MODEL.fullmatch(names.stem(file.name))]
-    models = models or [file for file in top if SHARD.fullmatch(file.name)]
+    models = models or [
+        file for file in top if SHARD.fullmatch(file.name) or _is_sole_model(file, files)
+    ]
     main = min(map(family, models), key=lambda one: (one[1] != ".safetensors", one), default=None)
     prefixes = {}
     for file in sorted(files, key=lambda file: (family(file) != main, names.order(file))):
@@ -92,6 +96,10 @@ def _prefixes(folder: Path, files: list[Path]) -> dict[Path, str]:
         bare = file.parent == folder and family(file) == main
         prefixes[file] = "" if bare else ".".join([*parents, family(file)[0]])
     return prefixes
+
+
+def _is_sole_model(file: Path, files: list[Path]) -> bool:
+    return files == [file] and "optim" not in file.name and "rank" not in file.name
 
 
 @contextmanager
@@ -112,11 +120,19 @@ def _reading(
         if isinstance(error, OSError):
             cause = f"cannot be opened: {error.strerror or error}"
             contents.problems.append(Problem("unreadable", f"{subject} {cause}"))
-        elif isinstance(error, Damaged):
+        elif isinstance(error, Damaged) and not (lenient and _may_be_joblib(files)):
             contents.problems.append(Problem("damage", f"{subject} {error}"))
         elif not (lenient and isinstance(error, NotACheckpoint)):
-            contents.problems.append(Problem("unreadable", f"{subject} {error}"))
+            kind: Literal["unread", "unreadable"] = "unread" if lenient else "unreadable"
+            contents.problems.append(Problem(kind, f"{subject} {error}"))
     contents.checksums.clear()
+
+
+def _may_be_joblib(files: list[Path]) -> bool:
+    """joblib writes raw arrays into its pickles, which then look corrupt to anything else."""
+    with suppress(OSError), files[0].open("rb") as file:
+        return b"joblib" in file.read(2**16)
+    return False
 
 
 def _check_expansion(tensors: list[RawTensor], files: list[Path]) -> None:

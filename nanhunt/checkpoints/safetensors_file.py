@@ -57,6 +57,7 @@ def read_safetensors(source: Source, prefix: str, contents: Contents) -> None:
 
 def _parse(text: bytes) -> dict[str, Any]:
     limits.check(text.count(b'"data_offsets"'), limits.TENSORS, "tensors")
+    limits.check_json(text)
     try:
         header = json.loads(text.decode(), object_pairs_hook=_without_duplicates)
     except RecursionError:

@@ -98,7 +98,7 @@ def print_audit(result: AuditResult, *, next_command: bool = True) -> None:
     series = next((g for g in groups if subject in [one.path for one in g]), groups[0])
     if layers := _first_layers(findings.get(result.first_bad, []) if result.first_bad else []):
         page.say(f"{'Moved first' if result.last_healthy else 'Worst'}: {layers}.")
-    if len(series) > 1:
+    if len(series) > 1 and any(one.path in findings for one in series):
         page.say()
         _print_series(page, series, findings)
     first_error = next((one.path for one in series if one.status == "error"), None)
@@ -167,7 +167,7 @@ def _print_notes(page: Page, result: AuditResult, others: list[list[AuditedCheck
         names = ", ".join(str(one.path) for one in failing[:_MOST_SERIES])
         rest = f" and {len(failing) - _MOST_SERIES:,} more" if len(failing) > _MOST_SERIES else ""
         notes.append(f"Also bad, each in a series of its own: {names}{rest}.")
-    elif others:
+    elif others and result.findings:
         total = count(sum(map(len, others)), "more checkpoint")
         notes.append(f"No errors in {total}, judged apart as other models or runs.")
     if result.skipped:

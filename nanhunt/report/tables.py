@@ -25,6 +25,6 @@ def table_bytes(table: "pandas.DataFrame", path: Path) -> bytes:
     # A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
     inert = {
         name: table[name].str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
-        for name in table.select_dtypes("string").columns
+        for name in map(str, table.select_dtypes("string").columns)
     }
     return table.assign(**inert).to_csv(index=False, lineterminator="\r\n").encode()
