@@ -7,7 +7,12 @@ import typer
 
 from nanhunt import __version__
 from nanhunt.cli.audit import audit
+from nanhunt.cli.clean import clean
 from nanhunt.cli.diff import diff
+from nanhunt.cli.hunt import hunt
+from nanhunt.cli.record import record
+from nanhunt.cli.replay import replay
+from nanhunt.cli.runs import runs
 from nanhunt.errors import NanhuntError
 
 app = typer.Typer(
@@ -19,6 +24,12 @@ app = typer.Typer(
 )
 app.command()(audit)
 app.command()(diff)
+# What follows the command's first word is the command's, even without `--`.
+app.command(context_settings={"allow_interspersed_args": False})(record)
+app.command()(replay)
+app.command()(hunt)
+app.command()(runs)
+app.command()(clean)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,21 @@
+"""Arguments that several verbs share."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nanhunt.units import parse_duration
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+Checkpoints = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Restart from the script's own checkpoints.")
+]
+MaxTime = Annotated[
+    str | None, typer.Option(metavar="T", help="Report what is known after this long: 90s, 10m.")
+]
+
+
+def deadline(max_time: str | None) -> float | None:
+    return None if max_time is None else time.monotonic() + parse_duration(max_time)

@@ -1,0 +1,60 @@
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from nanhunt.cli.options import Json
+from nanhunt.errors import NanhuntError
+from nanhunt.units import count, parse_size
+
+
+def record(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
+    seed: Annotated[
+        int | None,
+        typer.Option(min=0, max=2**64 - 1, metavar="N", help="Seed Python, NumPy and torch first."),
+    ] = None,
+    deterministic: Annotated[
+        bool, typer.Option("--deterministic", help="Turn on torch's deterministic algorithms.")
+    ] = False,
+    budget: Annotated[
+        str, typer.Option(metavar="SIZE", help="Disk for snapshots and recent batches.")
+    ] = "4GB",
+    as_json: Json = False,
+) -> None:
+    """Run a training command, unchanged, and record it."""
+    from nanhunt.replay import recording
+    from nanhunt.report.runs import run_summary
+    from nanhunt.report.strict_json import print_json
+    from nanhunt.report.terminal import notice
+    from nanhunt.runs.store import remove_run, store_folder
+
+    size = parse_size(budget)
+    run = recording.prepare(
+        store_folder(), command, seed=seed, deterministic=deterministic, budget=size
+    )
+    status = recording.record(run, output=sys.stderr.fileno() if as_json else None)
+    summary = run_summary(run)
+    try:
+        recording.require_batches(run)
+    except NanhuntError as error:
+        notice(f"nothing was recorded: {error}")
+        remove_run(run)
+        summary["run"] = None
+    else:
+        sound = summary["verdict"] == "healthy"
+        outlook = "The log shows no lasting harm." if sound else "It broke. Next: nanhunt replay"
+        notice(
+            f"recorded {count(summary['batches'], 'batch', 'batches')} as run {run.name}. {outlook}"
+        )
+    if as_json:
+        print_json(summary)
+    if status < 0:
+        # Die of the same signal, so that a shell or a scheduler sees what it would have seen.
+        sys.stdout.flush()
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    raise typer.Exit(status)

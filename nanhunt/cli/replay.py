@@ -1,0 +1,43 @@
+from typing import Annotated
+
+import typer
+
+from nanhunt.cli.options import Checkpoints, Json, MaxTime, deadline
+
+
+def replay(
+    run: Annotated[
+        str | None, typer.Argument(help="A run's name or folder. Default: the latest.")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="The latest run with this seed.")
+    ] = None,
+    from_batch: Annotated[
+        int | None, typer.Option(metavar="N", help="Start here; 0 replays from the seed.")
+    ] = None,
+    to_batch: Annotated[
+        int | None, typer.Option(metavar="N", help="Stop after this batch.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N.")] = None,
+    checkpoints: Checkpoints = None,
+    max_time: MaxTime = None,
+    as_json: Json = False,
+) -> None:
+    """Replay a recorded run: find the onset, and the op that first went non-finite."""
+    from nanhunt.replay.engine import Replay, Request
+    from nanhunt.replay.launch import scratch_folder
+    from nanhunt.report.replay import print_replay
+    from nanhunt.report.replay_json import replay_document
+    from nanhunt.report.strict_json import print_json
+    from nanhunt.report.terminal import notice, progress
+    from nanhunt.runs.store import find_run, store_folder
+
+    request = Request(from_batch, to_batch, device, checkpoints, deadline(max_time))
+    recorded = find_run(store_folder(), run, seed)
+    with scratch_folder() as session, progress() as show:
+        found = Replay(recorded, request, session, show, notice).diagnose()
+    if as_json:
+        print_json(replay_document(found))
+    else:
+        print_replay(found)
+    raise typer.Exit(found.exit_status)

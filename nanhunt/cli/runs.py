@@ -1,0 +1,17 @@
+from nanhunt.cli.options import Json
+
+
+def runs(as_json: Json = False) -> None:
+    """List the recordings."""
+    from nanhunt.report.runs import print_runs, run_summary
+    from nanhunt.report.strict_json import print_json
+    from nanhunt.report.terminal import Page
+    from nanhunt.runs.store import RECIPE, all_runs, store_folder
+
+    summaries = [run_summary(run) for run in all_runs(store_folder())]
+    if as_json:
+        print_json({"runs": summaries})
+    elif summaries:
+        print_runs(summaries)
+    else:
+        Page().say(f"Nothing is recorded in {store_folder()}. {RECIPE}")

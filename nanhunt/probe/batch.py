@@ -1,0 +1,213 @@
+"""One update attempt: what was seen during it, and the log row that this makes."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from nanhunt.probe import packing
+from nanhunt.probe.census import Census, Held
+from nanhunt.probe.fetches import Fetch
+from nanhunt.probe.gauges import Reading, Sizes, is_plain, to_host, total
+from nanhunt.runs.frames import Document
+
+_MOST_LOGGED_SAMPLES = 128
+_UPDATE_SAMPLE = 2**17
+_STATISTICS = ("running_", "mean", "var", "avg")
+
+
+@dataclass
+class Gradients:
+    parameters: list[torch.Tensor]
+    reading: Reading
+    scale: torch.Tensor | None
+
+    def sizes(self) -> list[Sizes]:
+        scale = 1.0 if self.scale is None else self.scale.item()
+        if scale == 1.0:
+            return self.reading.sizes()
+        factor = 1 / scale if scale else math.nan
+        return [(norm * factor, top * factor) for norm, top in self.reading.sizes()]
+
+
+class StateReading:
+    def __init__(self, census: Census) -> None:
+        held = [item for item in census.tensors() if item.tensor.is_floating_point()]
+        self._reading = Reading([item.tensor for item in held], largest=False)
+        self._held = [item._replace(tensor=_NOTHING) for item in held]
+        self._trained = [item.tensor.requires_grad for item in held]
+
+    def non_finite(self) -> dict[str, str]:
+        """By key: "nan" or "inf"."""
+        pairs = zip(self._held, self._reading.sizes(), strict=True)
+        return {held.key: str(norm) for held, (norm, _) in pairs if not math.isfinite(norm)}
+
+    def figures(self, from_the_start: dict[str, str]) -> Document:
+        weights, moments, spoiled = [], [], None
+        for held, trained, sizes in zip(
+            self._held, self._trained, self._reading.sizes(), strict=True
+        ):
+            if not math.isfinite(sizes[0]):
+                if not is_harm(held, str(sizes[0]), from_the_start):
+                    continue
+                spoiled = spoiled or {"key": held.key, "name": held.label, "kind": held.kind}
+            if held.kind == "parameter" and trained:
+                weights.append(sizes)
+            elif held.kind == "optimizer" and not held.key.endswith(("step", "_sq")):
+                moments.append(sizes)
+        state_norm = total(moments)[0] if moments else None
+        return {"param_norm": total(weights)[0], "state_norm": state_norm, "spoiled": spoiled}
+
+
+_NOTHING = torch.empty(0, device="cpu")
+
+
+def is_harm(held: Held, value: str, from_the_start: dict[str, str]) -> bool:
+    """Masks and placeholders are non-finite on purpose."""
+    if held.kind in ("buffer", "copy") and any(word in held.label for word in _STATISTICS):
+        return value == "nan" or held.key not in from_the_start
+    if held.kind == "buffer" and value == "inf":
+        return False
+    return from_the_start.get(held.key) not in (value, "nan")
+
+
+def weight_sample(parameters: list[torch.Tensor]) -> torch.Tensor | None:
+    """An even sample of the weights, so that measuring an update takes little memory."""
+    plain = [p.detach() for p in parameters if is_plain(p) and not p.is_complex()]
+    plain = [p for p in plain if p.device == plain[0].device and p.dim()]
+    stride = (sum(p.numel() for p in plain) // _UPDATE_SAMPLE) | 1
+    parts = [(p.view(-1) if p.is_contiguous() else p[0].reshape(-1))[::stride] for p in plain]
+    return torch.cat(parts).float() if parts else None
+
+
+@dataclass
+class Batch:
+    number: int
+    # Whether the costly figures are taken.
+    thorough: bool = False
+    site: int | None = None
+    called: bool = False
+    # The number of the last fetch before this batch's latest forward or backward pass.
+    fetched_until: int = 0
+    backwards: int = 0
+    cleared: bool = False
+    stepped: set[int] = field(default_factory=set)
+    updated: bool = False
+    version: int | None = None
+    seconds: float = 0.0
+
+    fetches: list[Fetch] = field(default_factory=list)
+    # Without a loader: the random states that led here, and the arguments of the model.
+    lead_in: Document | None = None
+    start: Document | None = None
+    calls: list[packing.Tree] = field(default_factory=list)
+    settings: dict[str, list[Document]] = field(default_factory=dict)
+
+    losses: list[torch.Tensor] = field(default_factory=list)
+    summed: list[bool] = field(default_factory=list)
+    scale: torch.Tensor | None = None
+    unscaled: bool = False
+    gradients: dict[int, Gradients] = field(default_factory=dict)
+    carried: Reading | None = None
+    clip: tuple[str, float] | None = None
+    mistakes: set[str] = field(default_factory=set)
+    outputs: list[Reading] = field(default_factory=list)
+    weights_before: torch.Tensor | None = None
+    update: Reading | None = None
+    state: StateReading | None = None
+
+    def add_loss(self, loss: torch.Tensor) -> None:
+        self.losses.append(to_host(loss if loss.numel() == 1 else loss.detach().sum()))
+
+    def gradient_sizes(self) -> list[Sizes]:
+        return [sizes for each in self.gradients.values() for sizes in each.sizes()]
+
+    def row(self, from_the_start: dict[str, str]) -> Document:
+        sizes = self.gradient_sizes()
+        norm, largest = total(sizes) if sizes else (None, None)
+        used = [fetch for fetch in self.fetches if not fetch.end]
+        inputs, labels = packing.hashes([fetch.data for fetch in used] or self.calls)
+        samples = [index for fetch in used for index in fetch.indices or []]
+        scale = None if self.scale is None else self.scale.item()
+        overflowed = scale is not None and not math.isfinite(norm or 0)
+        outputs = [sizes for reading in self.outputs for sizes in reading.sizes()]
+        groups = [group for groups in self.settings.values() for group in groups]
+        row = {
+            "batch": self.number,
+            "time": round(self.seconds, 4),
+            "inputs": inputs,
+            "labels": labels,
+            "samples": samples if 0 < len(samples) <= _MOST_LOGGED_SAMPLES else None,
+            "loss": sum(loss.item().real for loss in self.losses) if self.losses else None,
+            "passes": self.backwards,
+            "grad_norm": norm,
+            "grad_max": largest,
+            "clipped": self._clipped(norm, largest),
+            "skipped": not self.updated or overflowed,
+            "lr": max((g["lr"] for g in groups if type(g.get("lr")) is float), default=None),
+            "loss_scale": scale,
+            "output_max": total(outputs)[1] if outputs else None,
+        }
+        if self.state is not None:
+            row |= self.state.figures(from_the_start)
+        if self.update is not None:
+            (change, _), (before, _) = self.update.sizes()
+            row["update_ratio"] = change / before if before else None
+        if mistakes := self._mistakes():
+            row["mistakes"] = mistakes
+        if not (self.stepped or self.cleared):
+            row["partial"] = True
+        return row
+
+    def _clipped(self, norm: float | None, largest: float | None) -> bool:
+        if self.clip is None or norm is None or largest is None:
+            return False
+        return (norm if self.clip[0] == "norm" else largest) > self.clip[1]
+
+    def _mistakes(self) -> list[str]:
+        found = set(self.mistakes)
+        if self.carried is not None and total(self.carried.sizes())[0] != 0:
+            found.add("stale_gradients")
+        if len(self.summed) > 1 and all(self.summed) and len(self.stepped) == 1:
+            found.add("summed_accumulation")
+        return sorted(found)
+
+    def layers(self, positions: dict[int, int]) -> bytes:
+        """Float32 pairs of gradient norm and maximum, a pair for each parameter; -1 for none."""
+        table = [(-1.0, -1.0)] * len(positions)
+        for each in self.gradients.values():
+            for parameter, sizes in zip(each.parameters, each.sizes(), strict=True):
+                if id(parameter) in positions:
+                    table[positions[id(parameter)]] = sizes
+        return np.array(table).clip(max=3.4e38).astype(np.float32).tobytes()
+
+    def frame(self) -> Document:
+        """What a replay needs in order to feed this batch to the script again."""
+        return {
+            "batch": self.number,
+            "fetches": [fetch.document() for fetch in self.fetches],
+            "lead_in": self.lead_in,
+            "start": self.start,
+            "calls": self.calls,
+            "settings": self.settings,
+        }
+
+
+def group_settings(optimizer: Any) -> list[Document]:
+    """The numeric hyperparameters of each param group."""
+    settings = []
+    for group in optimizer.param_groups:
+        numeric = {}
+        for key, value in group.items():
+            if isinstance(value, float | np.floating) or (key == "lr" and _on_host(value)):
+                numeric[key] = float(value)
+            elif key == "betas" and all(map(_on_host, value)):
+                numeric[key] = [float(beta) for beta in value]  # type: ignore[assignment]
+        settings.append(numeric)
+    return settings
+
+
+def _on_host(value: Any) -> bool:
+    return isinstance(value, int | float) or (torch.is_tensor(value) and value.is_cpu)

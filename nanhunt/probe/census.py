@@ -1,0 +1,162 @@
+"""The script's live modules, optimizers and scalers, and the names of their tensors."""
+
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from nanhunt.probe import internals
+
+
+class Held(NamedTuple):
+    """One tensor of the training state."""
+
+    key: str  # unique, and the same in every launch of the script
+    label: str  # as the user knows it
+    kind: str  # parameter, buffer, optimizer or copy
+    tensor: torch.Tensor
+
+
+class Census:
+    """Holds the script's objects weakly, so that it never changes when memory is freed."""
+
+    def __init__(self) -> None:
+        self._ordinals = itertools.count()
+        self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._scalers: list[weakref.ref[Any]] = []
+        self._unlisted: list[weakref.ref[nn.Module]] = []
+        self._roots: list[weakref.ref[nn.Module]] = []
+        self._owners: list[tuple[str, str, weakref.ref[nn.Module]]] = []
+        self._names: dict[int, tuple[str, str, bool]] = {}
+        self._pinned: object = None
+        # Dicts and lists of tensors that shadow the weights, such as a hand-written EMA.
+        self.copies: dict[str, Any] = {}
+
+    def add_module(self, module: nn.Module) -> None:
+        self._modules[next(self._ordinals)] = module
+        self._unlisted.append(weakref.ref(module))
+        self._pinned = None
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        if not any(known is optimizer for known in self.optimizers):
+            self._optimizers.append(weakref.ref(optimizer))
+
+    def add_scaler(self, scaler: Any) -> None:
+        if not any(known is scaler for known in self.scalers):
+            self._scalers.append(weakref.ref(scaler))
+
+    def pin(self) -> None:
+        """Outlive the script's `main`, for the last batch's figures. A new module undoes it."""
+        if self._pinned is None:
+            self._pinned = (self.roots, self.optimizers, self.scalers)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return _alive(self._optimizers)
+
+    @property
+    def scalers(self) -> list[Any]:
+        return _alive(self._scalers)
+
+    @property
+    def roots(self) -> list[nn.Module]:
+        self._refresh()
+        return _alive(self._roots)
+
+    def name_of(self, module: nn.Module) -> str:
+        """The name in its root's `named_modules()`, without wrapper prefixes."""
+        self._refresh()
+        return self._names.get(id(module), ("", "", False))[0]
+
+    def root_of(self, module: nn.Module) -> str:
+        return self._names.get(id(module), ("", type(module).__name__, False))[1]
+
+    def has_parameters(self, module: nn.Module) -> bool:
+        self._refresh()
+        return self._names.get(id(module), ("", "", False))[2]
+
+    def module_tensors(self) -> Iterator[Held]:
+        self._refresh()
+        seen = set()
+        for key, label, reference in self._owners:
+            if (module := reference()) is None:
+                continue
+            for kind, table in zip(_KINDS, internals.own_tensors(module), strict=True):
+                for name, tensor in table.items():
+                    if tensor is not None and id(tensor) not in seen and _has_data(tensor):
+                        seen.add(id(tensor))
+                        yield Held(key + name, label + name, kind, tensor)
+
+    def tensors(self) -> list[Held]:
+        """The whole training state."""
+        held = list(self.module_tensors())
+        labels = {id(item.tensor): item.label for item in held}
+        for number, optimizer in enumerate(self.optimizers):
+            for position, parameter in enumerate(parameters_of(optimizer)):
+                key = f"optimizer{number}/{position}"
+                if id(parameter) not in labels:
+                    labels[id(parameter)] = f"parameter {position}"
+                    held.append(Held(key, labels[id(parameter)], "parameter", parameter))
+                for name, value in optimizer.state.get(parameter, {}).items():
+                    if isinstance(value, torch.Tensor):
+                        label = f"{name} of {labels[id(parameter)]}"
+                        held.append(Held(f"{key}/{name}", label, "optimizer", value))
+        for name, container in self.copies.items():
+            items = container.items() if isinstance(container, dict) else enumerate(container)
+            for position, (item, value) in enumerate(items):
+                if isinstance(value, torch.Tensor):
+                    label = f"{name}[{item!r}]" if isinstance(item, str | int) else name
+                    held.append(Held(f"copy/{name}/{position}", label, "copy", value))
+        return held
+
+    def _refresh(self) -> None:
+        if not self._unlisted:
+            return
+        arrived, self._unlisted = _alive(self._unlisted), []
+        if not arrived:
+            return
+        modules = dict(self._modules.items())
+        children = {id(child) for module in modules.values() for child in module.children()}
+        roots = {n: module for n, module in modules.items() if id(module) not in children}
+        weighty = [root for root in roots.values() if _any_parameter(root)]
+        self._roots = [weakref.ref(root) for root in weighty]
+        self._owners, self._names = [], {}
+        for ordinal, root in roots.items():
+            inner = root.module if isinstance(root, _PARALLEL) else root
+            title = type(getattr(inner, "_orig_mod", inner)).__name__
+            if len(weighty) > 1 and any(root is other for other in weighty):
+                title += f"#{[id(other) for other in weighty].index(id(root)) + 1}"
+            self._names[id(root)] = ("", title, _any_parameter(root))
+            for path, module in inner.named_modules():
+                parts = [part for part in path.split(".") if not internals.is_wrapper_name(part)]
+                name = ".".join(parts)
+                self._names.setdefault(id(module), (name, title, _any_parameter(module)))
+                if any(internals.own_tensors(module)):
+                    prefix = f"{name}." if name else ""
+                    label = f"{title}.{prefix}" if len(weighty) > 1 else prefix
+                    self._owners.append((f"module{ordinal}/{prefix}", label, weakref.ref(module)))
+
+
+_KINDS = ("parameter", "buffer")
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _alive(references: list[weakref.ref[Any]]) -> list[Any]:
+    return [item for reference in references if (item := reference()) is not None]
+
+
+def _any_parameter(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _has_data(tensor: torch.Tensor) -> bool:
+    return not tensor.is_meta and not nn.parameter.is_lazy(tensor)

@@ -1,0 +1,119 @@
+"""An experiment's changes to a script that runs unchanged."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from nanhunt.probe.census import parameters_of
+from nanhunt.probe.hooks import wrap
+from nanhunt.probe.loop import Loop
+from nanhunt.probe.safe_ops import SafeOps
+from nanhunt.runs.frames import Document
+
+_NARROW = {"float32": (torch.float16, torch.bfloat16), "float64": (torch.float32,)}
+
+
+class Changes:
+    """Keys: lr, lr_scale, lr_cap, momentum, eps, weight_decay, clip, clear_gradients,
+    reset_optimizer, dtype, scale_weights, reinitialise and safe_op."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._active: Document = {}
+        self._replaced: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._safe_ops: SafeOps | None = None
+        self._default_dtype: torch.dtype | None = None
+        self._autocast_patched = False
+
+    def end(self) -> None:
+        self._active = {}
+        if self._safe_ops:
+            self._safe_ops.site = None
+        if self._default_dtype:
+            torch.set_default_dtype(self._default_dtype)
+        self._default_dtype = None
+
+    def begin(self, changes: Document, *, continuing: bool) -> None:
+        """When `continuing`, the state already holds the changes that are made once."""
+        self._active = changes
+        if "dtype" in changes:
+            self._widen(changes["dtype"])
+        if "safe_op" in changes:
+            self._safe_ops = self._safe_ops or SafeOps().__enter__()
+            self._safe_ops.site = changes["safe_op"]
+        if continuing:
+            return
+        if changes.get("reset_optimizer"):
+            for optimizer in self._loop.census.optimizers:
+                optimizer.state.clear()
+        for held in self._loop.census.tensors():
+            if factor := changes.get("scale_weights", {}).get(held.label):
+                held.tensor.mul_(factor)
+            if held.label in changes.get("reinitialise", ()):
+                held.tensor.nan_to_num_(0.0, 0.0, 0.0)
+
+    def adjust(self, tensor: torch.Tensor) -> torch.Tensor:
+        wide = self._active.get("dtype")
+        if wide and tensor.dtype in _NARROW[wide]:
+            return tensor.to(getattr(torch, wide))
+        return tensor
+
+    def before_first_backward(self) -> None:
+        if self._active.get("clear_gradients"):
+            for parameter in self._loop.trained:
+                parameter.grad = None
+
+    def before_update(self, optimizer: Optimizer, recorded: list[Document]) -> None:
+        changes = self._active
+        self.after_update()
+        for number, group in enumerate(optimizer.param_groups):
+            known = recorded[number] if number < len(recorded) else {}
+            new = {
+                k: tuple(v) if isinstance(v, list) else v for k, v in known.items() if k in group
+            }
+            new |= {
+                k: changes[k] for k in ("lr", "eps", "weight_decay") if k in changes and k in group
+            }
+            if "lr_scale" in changes or "lr_cap" in changes:
+                rate = float(new.get("lr", group["lr"])) * changes.get("lr_scale", 1)
+                new["lr"] = min(rate, changes.get("lr_cap", rate))
+            if "momentum" in changes and "betas" in group:
+                new["betas"] = (changes["momentum"], *new.get("betas", group["betas"])[1:])
+            elif "momentum" in changes and "momentum" in group:
+                new["momentum"] = changes["momentum"]
+            new = {key: value for key, value in new.items() if value != group[key]}
+            self._replaced.append((group, {key: group[key] for key in new}))
+            group.update(new)
+        if "clip" in changes:
+            # A fused optimizer divides the loss scale out by itself, later.
+            scale = getattr(optimizer, "grad_scale", None)
+            limit = changes["clip"] * (1 if scale is None else scale)
+            parameters = [p for p in parameters_of(optimizer) if p.grad is not None]
+            norm = nn.utils.get_total_norm([p.grad for p in parameters])  # type: ignore[misc]
+            nn.utils.clip_grads_with_norm_(parameters, 1.0, norm / limit)
+
+    def after_update(self) -> None:
+        """The script's scheduler must find its own values, or a change would compound."""
+        for group, values in self._replaced:
+            group.update(values)
+        self._replaced = []
+
+    def _widen(self, name: str) -> None:
+        for held in self._loop.census.tensors():
+            if held.tensor.dtype in _NARROW[name] and not held.key.endswith("/step"):
+                held.tensor.grad = None
+                held.tensor.data = self.adjust(held.tensor.data)
+        if name == "float64":
+            self._default_dtype = torch.get_default_dtype()
+            torch.set_default_dtype(torch.float64)
+        if not self._autocast_patched:
+            self._autocast_patched = True
+            wrap(torch.autocast, "__enter__", self._enter_autocast)
+
+    def _enter_autocast(self, original: Any, context: Any) -> Any:
+        entered = original(context)
+        if "dtype" in self._active:
+            torch.set_autocast_enabled(context.device, False)
+        return entered

@@ -1,0 +1,76 @@
+"""The conditions that decide a process's arithmetic: versions, devices, threads and switches."""
+
+import os
+import platform
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import xxhash
+
+from nanhunt.probe import user_code
+from nanhunt.probe.loop import Loop
+from nanhunt.runs.frames import Document
+
+_LIBRARIES = ("numpy", "transformers", "accelerate", "lightning", "pytorch_lightning", "peft")
+
+
+def make_deterministic() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    # Otherwise `torch.empty` is filled with NaN, which would plant what is being hunted.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.benchmark = False
+
+
+def describe(loop: Loop) -> Document:
+    devices = sorted(map(str, loop.devices))
+    gpus = [device for device in loop.devices if device.type == "cuda"]
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    libraries = {n: sys.modules[n].__version__ for n in _LIBRARIES if n in sys.modules}
+    return {
+        "started": time.time(),
+        "seed": torch.initial_seed(),
+        "rank": torch.distributed.get_rank() if distributed else None,
+        "versions": {"python": platform.python_version(), "torch": str(torch.__version__)}
+        | libraries,
+        "device": str(gpus[0]) if gpus else devices[-1] if devices else "cpu",
+        "hardware": torch.cuda.get_device_name(gpus[0])
+        if gpus
+        else f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "cuda_seed": torch.cuda.initial_seed() if gpus else None,
+        "threads": torch.get_num_threads(),
+        "switches": _switches(),
+        "sources": _source_hashes(),
+    }
+
+
+def _switches() -> Document:
+    switches: Document = {
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "cudnn_deterministic": torch.backends.cudnn.deterministic,
+        "cudnn_benchmark": torch.backends.cudnn.benchmark,
+    }
+    # These raise in a script that has used torch's newer precision settings.
+    with suppress(RuntimeError):
+        switches["matmul_precision"] = torch.get_float32_matmul_precision()
+        switches["cudnn_tf32"] = torch.backends.cudnn.allow_tf32
+    return switches
+
+
+def _source_hashes() -> dict[str, str]:
+    hashes = {}
+    for name in user_code.source_files():
+        with suppress(OSError):
+            hashes[name] = xxhash.xxh3_64_hexdigest(Path(name).read_bytes())
+    return hashes
+
+
+def reinstate(process: Document) -> None:
+    """Before the script starts, so that its own settings win as they did in the recording."""
+    if torch.get_num_threads() != process["threads"]:
+        torch.set_num_threads(process["threads"])
+    if process.get("cuda_seed") is not None and torch.cuda.device_count():
+        torch.cuda.manual_seed_all(process["cuda_seed"])

@@ -1,0 +1,80 @@
+"""Hands the script recorded batches in place of its loader's."""
+
+from collections import deque
+from collections.abc import Iterator
+from functools import lru_cache
+
+from nanhunt.probe.fetches import Fetch, Loader
+from nanhunt.probe.legs import Leg
+from nanhunt.runs.frames import Document
+from nanhunt.runs.track import Track
+
+FILLER = -1
+
+
+class Feed:
+    def __init__(self, track: Track, leg: Leg, number: int, *, endless: bool) -> None:
+        self.number, self._leg, self._endless = number, leg, endless
+        self._edited = leg.edited.get(track.name, {})
+        self._recorded = lru_cache(maxsize=4)(track.batch)
+        self._streams: dict[int, Iterator[Document]] = {}
+        self._fillers: dict[int, deque[Fetch]] = {}
+        self._first: dict[int, list[Fetch]] = {}
+
+    def frame(self, position: int) -> Document | None:
+        if edited := self._edited.get(str(self._leg.first + position)):
+            return edited
+        return (
+            self._recorded(self._leg.order[position]) if position < len(self._leg.order) else None
+        )
+
+    def settings(self, position: int) -> Document:
+        sources = self._leg.settings
+        return (
+            dict(self._recorded(sources[position])["settings"]) if position < len(sources) else {}
+        )
+
+    def align(self, loaders: list[Loader], first_batch: list[Fetch]) -> None:
+        """A prefetching script holds data from before. Pad that to whole batches, to be wasted."""
+        for loader in loaders:
+            assert loader.number is not None
+            own = [f for f in first_batch if f.loader == loader.number and not f.end]
+            self._first[loader.number] = own
+            missing = -len(loader.held) % len(own) if own else 0
+            self._fillers[loader.number] = deque(own[:missing])
+
+    def is_aligned(self, loaders: list[Loader]) -> bool:
+        waiting = (fetch for loader in loaders for fetch in loader.held)
+        return not any(self._fillers.values()) and all(f.leg == self.number for f in waiting)
+
+    def next_fetch(self, loader: int) -> Fetch | None:
+        if not self._first.get(loader):
+            return None
+        if self._fillers[loader]:
+            return Fetch(data=self._fillers[loader].popleft().data, leg=FILLER)
+        if loader not in self._streams:
+            self._streams[loader] = self._stream(loader)
+        if (recorded := next(self._streams[loader], None)) is None:
+            return Fetch(data=self._first[loader][0].data, leg=FILLER)
+        return Fetch(**recorded, leg=self.number)
+
+    def edited_data(self, fetch: Fetch) -> Document | None:
+        """For a script on its own loader: the edited form of what it has just fetched."""
+        for frame in self._edited.values():
+            for recorded in frame["fetches"]:
+                place = recorded.get("place", {})
+                same_place = place.get("position") == fetch.place["position"]
+                if same_place and place.get("indices") == fetch.indices and not recorded["end"]:
+                    return dict(recorded)
+        return None
+
+    def _stream(self, loader: int) -> Iterator[Document]:
+        for position in range(len(self._leg.order)):
+            frame = self.frame(position)
+            assert frame is not None
+            fetches = [fetch for fetch in frame["fetches"] if fetch["loader"] == loader]
+            if not self._endless:
+                yield from fetches
+            elif data := [fetch for fetch in fetches if not fetch["end"]]:
+                # With no epochs, every batch has as many fetches as the script's first.
+                yield from (data[n % len(data)] for n in range(len(self._first[loader])))

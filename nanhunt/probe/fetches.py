@@ -1,0 +1,167 @@
+"""What the script takes from its DataLoaders, and which batch each fetch belongs to."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from nanhunt.probe import internals
+from nanhunt.probe.gauges import is_plain
+from nanhunt.probe.packing import Tree, tensors_in
+from nanhunt.probe.randomness import States
+from nanhunt.probe.user_code import stack
+from nanhunt.runs.frames import Document
+
+_MOST_WAITING_BYTES = 2**29
+_PREFETCH_FRAMES = 12
+
+
+@dataclass(eq=False)
+class Fetch:
+    """One `next()` on a loader: data, or the end of an epoch."""
+
+    end: bool = False
+    data: Tree = None
+    indices: list[Any] | None = None
+    before: States | None = None
+    after: States = field(default_factory=dict)
+    # Where in which epoch, and the workers' seed: enough to fetch it again.
+    place: Document = field(default_factory=dict)
+    loader: int = -1
+    # The replay leg that supplied it, if it did not come from the script's loader.
+    leg: int | None = None
+    storages: frozenset[int] = frozenset()
+    size: int = 0
+    reached_model: bool = False
+    order: int = 0
+
+    def document(self) -> Document:
+        keys = ("loader", "end", "data", "indices", "before", "after", "place")
+        return {key: getattr(self, key) for key in keys}
+
+
+class Loader:
+    """The script's loaders over one dataset."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset_id = id(dataset)
+        # Set once it has fed a training batch; the reference keeps `dataset_id` unique.
+        self.number: int | None = None
+        self.dataset: Any = None
+        self.waiting: list[Fetch] = []
+        self.iterator: Any = lambda: None
+        self.lookahead = 0
+        self.per_batch = 1
+
+    @property
+    def held(self) -> list[Fetch]:
+        return [fetch for fetch in self.waiting if not fetch.end]
+
+
+class Fetches:
+    def __init__(self) -> None:
+        self.training: list[Loader] = []
+        self._others: list[Loader] = []
+        self.count = 0
+
+    @property
+    def loaders(self) -> list[Loader]:
+        return self.training + self._others
+
+    def loader_of(self, iterator: Any) -> Loader:
+        for loader in self.loaders:
+            if loader.iterator() is iterator:
+                return loader
+        dataset = internals.loader_dataset(iterator)
+        self._others = [other for other in self._others if other.iterator() is not None]
+        known = (each for each in self.training if each.dataset_id == id(dataset))
+        loader = next(known, None) or Loader(dataset)
+        if loader.number is None:
+            self._others.append(loader)
+        loader.iterator, loader.lookahead = weakref.ref(iterator), _lookahead()
+        return loader
+
+    def add(self, loader: Loader, fetch: Fetch, value: Any) -> None:
+        tensors = [tensor for tensor in tensors_in(value) if is_plain(tensor)]
+        fetch.storages = frozenset(map(internals.storage_key, tensors))
+        fetch.size = sum(tensor.nbytes for tensor in tensors)
+        self.count += 1
+        fetch.order = self.count
+        loader.waiting.append(fetch)
+        if fetch.end and loader.number is None and not loader.lookahead:
+            loader.waiting.clear()
+        # A pass over the data that trains nothing must not pile up in memory.
+        while len(loader.waiting) > 2 and (
+            len(loader.waiting) > 4096
+            or sum(each.size for each in loader.waiting[-64:]) / 64 * len(loader.waiting)
+            > _MOST_WAITING_BYTES
+        ):
+            del loader.waiting[0]
+
+    @property
+    def any_waiting(self) -> bool:
+        if any(loader.held for loader in self.training):
+            return True
+        return any(loader.held and loader.iterator() for loader in self._others)
+
+    def note_arguments(self, arguments: Any) -> None:
+        """A fetch that reaches the model uncopied shows which batch it is for."""
+        held = [fetch for loader in self.loaders for fetch in loader.held]
+        if len(held) > 1:
+            keys = {internals.storage_key(t) for t in tensors_in(arguments) if is_plain(t)}
+            # A freed storage's key may be used again, by a later fetch.
+            for fetch in reversed(held):
+                if keys & fetch.storages:
+                    fetch.reached_model = True
+                    keys -= fetch.storages
+
+    def discard_evaluated(self, loader: Loader, since: int) -> None:
+        loader.waiting = [f for f in loader.waiting if f.end or f.order <= since]
+
+    def adopt(self, *, first_batch: bool) -> None:
+        """At a backward pass: a loader that is being iterated now is a training loader."""
+        if self._others and (first_batch or not any(each.held for each in self.training)):
+            for loader in self._others:
+                if loader.held and (iterator := loader.iterator()) is not None:
+                    loader.number, loader.dataset = (
+                        len(self.training),
+                        internals.loader_dataset(iterator),
+                    )
+                    self.training.append(loader)
+            self._others = [loader for loader in self._others if loader.number is None]
+
+    def consume(self, until: int) -> list[Fetch]:
+        """Take out the fetches that a batch used, of those made up to number `until`."""
+        used = []
+        for loader in self.training:
+            made = [fetch for fetch in loader.waiting if fetch.order <= until]
+            data = [fetch for fetch in made if not fetch.end]
+            if not data:
+                continue
+            reached = [fetch for fetch in data if fetch.reached_model]
+            if loader.lookahead and not made[-1].end:
+                last = data[max(len(data) - 1 - loader.lookahead, 0)]
+            else:
+                last = reached[-1] if reached else data[-1]
+            taken = made[: made.index(last) + 1]
+            del loader.waiting[: len(taken)]
+            loader.per_batch = sum(not fetch.end for fetch in taken)
+            for fetch in taken:
+                fetch.loader = loader.number or 0
+            used += taken
+        return used
+
+
+def _lookahead() -> int:
+    """accelerate's loaders, and prefetchers in general, stay one fetch ahead of the loop."""
+    for depth, frame in enumerate(stack()):
+        code = frame.f_code
+        if depth > _PREFETCH_FRAMES:
+            break
+        if code.co_filename.endswith("data_loader.py") and "accelerate" in code.co_filename:
+            return 1
+        if code.co_qualname.startswith("_PrefetchDataFetcher"):
+            # Lightning's looks ahead only when the loader has no length.
+            return int(frame.f_locals["self"].length is None)
+        if "prefetch" in code.co_qualname.lower():
+            return 1
+    return 0

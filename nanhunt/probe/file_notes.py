@@ -1,0 +1,121 @@
+"""Note the files that a recorded run makes or replaces, so that a replay can undo that.
+
+An audit hook sees each change just before it happens, and cannot alter it.
+"""
+
+import hashlib
+import os
+import shutil
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+from nanhunt.probe.orders import Orders
+from nanhunt.runs.jsonfiles import append_line
+from nanhunt.runs.run import Run
+
+_WRITING = os.O_WRONLY | os.O_RDWR
+_EVENTS = frozenset(["open", "os.mkdir", "os.rename", "os.remove", "os.symlink", "shutil.rmtree"])
+_MOST_NOTES = 20_000
+_CODE = (".py", ".pyc", ".so")
+
+
+class _Notes:
+    def __init__(self, run: Run, orders: Orders) -> None:
+        self.run = run
+        # A protected run changes no original, so there is nothing to preserve.
+        self.allowance = 0 if orders.protection else orders.budget // 2
+        self.noted: set[str] = set()
+        self.made: set[str] = set()
+        self.read: set[str] = set()
+        self.starting = True
+        self.busy = threading.local()
+        self.ignored = (f"{run.folder.parent}{os.sep}", "/dev/", "/proc/", "/sys/", orders.claims)
+
+    def on_event(self, event: str, args: tuple[Any, ...]) -> None:
+        if event not in _EVENTS or getattr(self.busy, "now", False):
+            return
+        self.busy.now = True
+        try:
+            with suppress(OSError, TypeError, ValueError):
+                self._handle(event, args)
+        finally:
+            self.busy.now = False
+
+    def _handle(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "open":
+            if args[2] & _WRITING:
+                self._change(args[0], "replaced" if args[2] & os.O_TRUNC else "extended")
+            elif self.starting and not (name := os.fsdecode(args[0])).endswith(_CODE):
+                self.read.add(os.path.abspath(name))
+        elif event == "os.mkdir":
+            self._change(args[0], "extended")
+        elif event == "os.symlink":
+            self._change(args[1], "extended")
+        elif event == "os.rename":
+            self._change(args[0], "removed")
+            self._change(args[1], "replaced")
+        elif args[1] in (None, -1):
+            self._change(args[0], "removed")
+
+    def _change(self, name: Any, change: str) -> None:
+        path = os.path.abspath(os.fsdecode(name))
+        if path in self.noted or path.startswith(self.ignored) or "__pycache__" in path:
+            return
+        if len(self.noted) >= _MOST_NOTES or self._inside_new_folder(path):
+            return
+        note = {"path": path, "change": change}
+        if not os.path.lexists(path):
+            if change == "removed":
+                return
+            note["change"] = "created"
+            self.made.add(path)
+        elif change == "extended":
+            return
+        elif any(read == path or read.startswith(path + os.sep) for read in self.read):
+            note["original"] = self._preserve(path, change)
+        elif change == "removed":
+            return
+        self.noted.add(path)
+        append_line(self.run.files_file, note)
+
+    def _inside_new_folder(self, path: str) -> bool:
+        while (parent := os.path.dirname(path)) != path:
+            if parent in self.made:
+                return True
+            path = parent
+        return False
+
+    def _preserve(self, path: str, change: str) -> str:
+        """Copy what the run started from before it is lost. Empty if the budget forbids."""
+        inside = [os.path.join(top, name) for top, _, names in os.walk(path) for name in names]
+        size = sum(map(os.path.getsize, inside or [path]))
+        if size > self.allowance:
+            return ""
+        self.allowance -= size
+        name = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+        self.run.originals.mkdir(exist_ok=True)
+        copy = shutil.copytree if os.path.isdir(path) else shutil.copy2
+        copy(path, self.run.originals / name)
+        return name
+
+
+_notes: _Notes | None = None
+
+
+def install(run: Run, orders: Orders) -> None:
+    global _notes
+    _notes = _Notes(run, orders)
+    sys.addaudithook(_notes.on_event)
+
+
+def native_access(path: str, *, writing: bool) -> None:
+    """For files that are opened by native code, which raises no audit event."""
+    if _notes:
+        _notes.on_event("open", (path, None, os.O_WRONLY | os.O_TRUNC if writing else 0))
+
+
+def training_began() -> None:
+    if _notes:
+        _notes.starting = False

@@ -1,0 +1,108 @@
+"""Norms and largest magnitudes of tensors, measured without making the host wait for a device."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from nanhunt.probe import internals
+
+_DOTTABLE = (torch.float32, torch.float64)
+_CHUNK = 2**20
+Sizes = tuple[float, float]
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on the host. From CUDA it is valid once a later `Fence` has been passed."""
+    return tensor.detach().to("cpu", non_blocking=tensor.is_cuda, copy=True)
+
+
+class Fence:
+    """Marks the work that is queued on the CUDA devices in use."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        streams = (torch.cuda.current_stream(d) for d in devices if d.type == "cuda")
+        self._events = [stream.record_event() for stream in streams]
+
+    def passed(self) -> bool:
+        return all(event.query() for event in self._events)
+
+    def wait(self) -> None:
+        for event in self._events:
+            event.synchronize()
+
+
+class Reading:
+    """The L2 norm and the largest magnitude of each tensor. NaN shows in both."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], *, largest: bool = True) -> None:
+        self._sizes: list[Sizes] = [(0.0, 0.0)] * len(tensors)
+        self._queued: list[tuple[list[int], torch.Tensor]] = []
+        groups: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = {}
+        for position, tensor in enumerate(tensors):
+            if tensor.is_cpu and tensor.dtype in _DOTTABLE and is_plain(tensor):
+                self._sizes[position] = _on_cpu(tensor, largest)
+            elif (values := measurable(tensor)) is None:
+                continue
+            elif values.is_cpu:
+                self._sizes[position] = _on_cpu(values, largest)
+            else:
+                groups.setdefault((values.device, values.dtype), {})[position] = values
+        for group in groups.values():
+            self._queued.append((list(group), to_host(sizes_on_device(list(group.values())))))
+
+    def sizes(self) -> list[Sizes]:
+        for positions, table in self._queued:
+            for position, norm, largest in zip(positions, *table.tolist(), strict=True):
+                # A float32 norm overflows long before its tensor does: give a lower bound.
+                self._sizes[position] = (largest if math.isinf(norm) else norm, largest)
+        self._queued = []
+        return self._sizes
+
+
+def sizes_on_device(tensors: list[torch.Tensor]) -> torch.Tensor:
+    both = internals.norms(tensors, 2) + internals.norms(tensors, math.inf)
+    return torch.stack(both).view(2, -1)
+
+
+def total(sizes: Sequence[Sizes]) -> Sizes:
+    if any(math.isnan(norm) for norm, _ in sizes):
+        return math.nan, math.nan
+    return math.hypot(*(norm for norm, _ in sizes)), max((top for _, top in sizes), default=0.0)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    plain_type = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
+    return plain_type and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def measurable(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor's floating-point values, if it has any."""
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_meta:
+        return None
+    values = internals.dense_values(tensor.detach())
+    if values.numel() == 0 or "float4" in str(values.dtype):
+        return None
+    return values.float() if values.element_size() == 1 else values
+
+
+def _on_cpu(tensor: torch.Tensor, with_largest: bool) -> Sizes:
+    if tensor.numel() == 0:
+        return 0.0, 0.0
+    # `dot` and `aminmax` are several times faster here than the norm kernels.
+    if tensor.dtype in _DOTTABLE and tensor.is_contiguous():
+        flat = tensor.view(-1)
+        norm = math.sqrt(flat.dot(flat).item())
+    else:
+        wide = torch.float64 if tensor.dtype == torch.float64 else torch.float32
+        norm = torch.linalg.vector_norm(tensor, dtype=wide).item()
+    if not with_largest and math.isfinite(norm):
+        return norm, 0.0
+    low, high = tensor.aminmax()
+    largest = max(high.item(), -low.item())
+    if not math.isfinite(largest):
+        return largest, largest
+    if math.isinf(norm) or 0 < largest < 1e-15:
+        parts = (part.double() / largest for part in tensor.reshape(-1).split(_CHUNK))
+        norm = largest * math.sqrt(sum(part.dot(part).item() for part in parts))
+    return norm, largest

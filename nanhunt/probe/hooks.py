@@ -1,0 +1,261 @@
+"""The patches on torch that tell the loop what the script is doing."""
+
+import functools
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from nanhunt.probe import internals
+from nanhunt.probe.fetches import Fetch
+from nanhunt.probe.loop import Loop
+
+Result = TypeVar("Result")
+_INDICES, _POSITION = "_nanhunt_indices", "_nanhunt_position"
+
+
+def wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    """Replace `owner.name` by `hook(original, ...)`, which compiled code never sees."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(*args, **kwargs)
+        return hook(original, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
+    internals.hide_from_compiler(wrapper, callees_too=False)
+    internals.hide_from_compiler(getattr(hook, "__func__", hook), callees_too=False)
+
+
+class Hooks:
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self.active = True
+        # True while the probe itself works, so that its ops are not taken for the script's.
+        self.busy = False
+        # Above zero inside a module, a fetch or a backward pass.
+        self.depth = 0
+        self.fetching = False
+        self.in_backward = False
+        # Wraps every module call, inner ones too. Only a replay sets it.
+        self.around_module: Callable[..., Any] | None = None
+        self._thread = threading.get_ident()
+
+    def install(self) -> None:
+        for name in ("__init__", "__setstate__"):
+            wrap(nn.Module, name, self._module_made)
+            wrap(Optimizer, name, self._optimizer_made)
+        wrap(nn.Module, "__call__", self._call)
+        wrap(nn.Module, "zero_grad", self._zero_grad)
+        wrap(Optimizer, "zero_grad", self._zero_grad)
+        wrap(torch.autograd, "backward", self._backward)
+        wrap(internals.LoaderIterator, "__next__", self._next)
+        wrap(internals.LoaderIterator, internals.NEXT_INDEX, self._next_index)
+        wrap(internals.LoaderIterator, internals.RESET, self._reset)
+        wrap(torch.amp.GradScaler, "scale", self._scale)
+        wrap(torch.amp.GradScaler, "unscale_", self._unscale)
+        wrap(torch.amp.GradScaler, "step", self._scaler_step)
+        for owner in (nn.utils, nn.utils.clip_grad):
+            wrap(owner, "clip_grad_norm_", self._clip_norm)
+            wrap(owner, "clip_grad_value_", self._clip_value)
+        register_optimizer_step_pre_hook(self._before_step)
+        register_optimizer_step_post_hook(self._after_step)
+        for method in (Hooks.tell, Hooks._before_step, Hooks._after_step):
+            internals.hide_from_compiler(method, callees_too=True)
+        os.register_at_fork(after_in_child=self.stop)
+
+    def stop(self) -> None:
+        self.active, self.around_module = False, None
+
+    def tell(self, event: Callable[..., Result], *args: Any, **kwargs: Any) -> Result | None:
+        """Run a part of the probe. A fault in it ends the probe, never the training."""
+        if not self.active or self.busy or threading.get_ident() != self._thread:
+            return None
+        self.busy, compiler = True, internals.pause_compiler()
+        grad_enabled = self.loop.grad_enabled = torch.is_grad_enabled()
+        torch.set_grad_enabled(False)
+        try:
+            return event(*args, **kwargs)
+        except Exception as error:
+            self.stop()
+            self.loop.listener.failed(error)
+            return None
+        finally:
+            torch.set_grad_enabled(grad_enabled)
+            internals.resume_compiler(compiler)
+            self.busy = False
+
+    def _module_made(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(module, *args, **kwargs)
+        if self.active and not self.busy:
+            self.loop.census.add_module(module)
+
+    def _optimizer_made(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        if self.loop.batch is None:
+            self._thread = threading.get_ident()
+        self.tell(self.loop.optimizer_made, optimizer)
+
+    def _call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self.depth or self.busy or threading.get_ident() != self._thread:
+            if self.around_module is None or self.busy or self.fetching:
+                return original(module, *args, **kwargs)
+            return self.around_module(original, module, args, kwargs)
+        training = self.tell(self.loop.before_call, module, (args, kwargs))
+        args, kwargs = training or (args, kwargs)
+        self.depth += 1
+        try:
+            if self.around_module is None:
+                output = original(module, *args, **kwargs)
+            else:
+                output = self.around_module(original, module, args, kwargs)
+        finally:
+            self.depth -= 1
+        self.tell(self.loop.after_call, module, output, training=training is not None)
+        return output
+
+    def _backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
+        loss = tensors[0] if isinstance(tensors, list | tuple) and tensors else tensors
+        if self.depth or not isinstance(loss, torch.Tensor):
+            original(tensors, *args, **kwargs)
+            return
+        self.tell(self.loop.before_backward, loss)
+        self.depth += 1
+        self.in_backward = True
+        try:
+            original(tensors, *args, **kwargs)
+        finally:
+            self.depth -= 1
+            self.in_backward = False
+        self.tell(self.loop.after_backward)
+
+    def _next(self, original: Any, iterator: Any) -> Any:
+        loader = None
+        if not self.depth and torch.is_grad_enabled():
+            loader = self.tell(self.loop.before_fetch, iterator)
+        supplied = loader and self.tell(self.loop.listener.supply, loader)
+        fetch, value = supplied or self._fetch(original, iterator, watched=loader is not None)
+        if loader is not None:
+            told = self.tell(lambda: [self.loop.after_fetch(loader, fetch, value)])
+            value = told[0] if told else value
+        if fetch.end:
+            raise StopIteration
+        return value
+
+    def _fetch(self, original: Any, iterator: Any, *, watched: bool) -> tuple[Fetch, Any]:
+        position = vars(iterator).get(_POSITION, 0)
+        setattr(iterator, _POSITION, position + 1)
+        fetch = Fetch(place=internals.loader_workers(iterator) | {"position": position})
+        if watched and not fetch.place["workers"]:
+            fetch.before = self.tell(self.loop.randomness.capture)
+        own = threading.get_ident() == self._thread
+        self.depth += own
+        self.fetching |= own
+        try:
+            value = original(iterator)
+        except StopIteration:
+            fetch.end, value = True, None
+        finally:
+            self.depth -= own
+            self.fetching &= not own
+            if asked := vars(iterator).get(_INDICES):
+                indices = asked.popleft()
+                fetch.indices = _plain_indices(indices) if internals.in_order(iterator) else None
+        return fetch, value
+
+    def _next_index(self, original: Any, iterator: Any) -> Any:
+        indices = original(iterator)
+        vars(iterator).setdefault(_INDICES, deque(maxlen=4096)).append(indices)
+        return indices
+
+    def _reset(self, original: Any, iterator: Any, /, *args: Any, **kwargs: Any) -> None:
+        vars(iterator).pop(_INDICES, None)
+        vars(iterator).pop(_POSITION, None)
+        original(iterator, *args, **kwargs)
+
+    def _zero_grad(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.depth:
+            self.tell(self.loop.zeroed)
+        return original(*args, **kwargs)
+
+    def _scale(self, original: Any, scaler: Any, outputs: Any) -> Any:
+        scaled = original(scaler, outputs)
+        self.tell(self.loop.scaled, scaler, outputs)
+        return scaled
+
+    def _unscale(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.tell(self.loop.unscaling)
+        return original(*args, **kwargs)
+
+    def _scaler_step(
+        self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = original(scaler, optimizer, *args, **kwargs)
+        self.tell(self.loop.after_step, optimizer, updated=False)
+        return result
+
+    def _clip_norm(
+        self, original: Any, parameters: Any, max_norm: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        self.tell(self.loop.clipping, "norm", max_norm)
+        return original(parameters, max_norm, *args, **kwargs)
+
+    def _clip_value(
+        self, original: Any, parameters: Any, clip_value: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        self.tell(self.loop.clipping, "value", clip_value)
+        return original(parameters, clip_value, *args, **kwargs)
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if is_compiling() or not self.active:
+            return None
+        loop = self.loop
+        if loop.stepping:
+            # An optimizer that wraps another, or calls its base class.
+            loop.stepping += 1
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        self.tell(loop.before_step, optimizer, closure=callable(closure))
+        loop.stepping = 1
+        if not callable(closure):
+            self.tell(loop.before_update, optimizer)
+            return None
+
+        def watched_closure(*given: Any, **named: Any) -> Any:
+            loop.in_closure = True
+            try:
+                result = closure(*given, **named)
+            finally:
+                loop.in_closure = False
+            self.tell(loop.before_update, optimizer)
+            return result
+
+        if len(args) > 1:
+            return (args[0], watched_closure, *args[2:]), kwargs
+        return args, kwargs | {"closure": watched_closure}
+
+    def _after_step(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+        if not is_compiling() and self.active:
+            self.loop.stepping = max(self.loop.stepping - 1, 0)
+            if not self.loop.stepping:
+                self.tell(self.loop.after_step, optimizer, updated=True)
+
+
+def _plain_indices(indices: Any) -> list[Any] | None:
+    """None for an iterable dataset, whose sampler yields only None."""
+    try:
+        return [int(index) for index in (indices if hasattr(indices, "__iter__") else [indices])]
+    except (TypeError, ValueError):
+        return None

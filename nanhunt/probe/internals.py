@@ -1,0 +1,149 @@
+"""Every use of a private torch API."""
+
+import sys
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.data._utils.worker import _generate_state
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
+
+DispatchMode: Any = TorchDispatchMode
+LoaderIterator: Any = _BaseDataLoaderIter
+NEXT_INDEX, RESET = "_next_index", "_reset"
+
+_WRAPPED_CHILD = (
+    "_orig_mod",
+    "_forward_module",
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+)
+
+
+def hide_from_compiler(function: Callable[..., Any], *, callees_too: bool) -> None:
+    """Keep torch.compile from compiling `function` as a frame of its own."""
+    assert isinstance(function, FunctionType)
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        action = frames._FrameAction
+        callees = action.SKIP if callees_too else action.DEFAULT
+        strategy = frames._FrameExecStrategy(action.SKIP, callees)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        frames.skip_code(function.__code__)
+
+
+def pause_compiler() -> Any:
+    return torch._C._dynamo.eval_frame.set_eval_frame(None)
+
+
+def resume_compiler(callback: Any) -> None:
+    torch._C._dynamo.eval_frame.set_eval_frame(callback)
+
+
+def has_compiled() -> bool:
+    utils = sys.modules.get("torch._dynamo.utils")
+    return bool(utils and utils.counters["stats"].get("unique_graphs"))
+
+
+def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The module's live tables of parameters and of buffers."""
+    return module._parameters, module._buffers
+
+
+def is_wrapper_name(name: str) -> bool:
+    return name in _WRAPPED_CHILD
+
+
+def dense_values(tensor: torch.Tensor) -> torch.Tensor:
+    """The real numbers that this process holds of a tensor of any kind."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    if tensor.is_sparse:
+        tensor = tensor._values()
+    elif tensor.is_nested or tensor.layout != torch.strided:
+        tensor = tensor.values()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def norms(tensors: list[torch.Tensor], order: float) -> list[torch.Tensor]:
+    wide = torch.float64 if tensors[0].dtype == torch.float64 else torch.float32
+    return list(torch._foreach_norm(tensors, order, dtype=wide))
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def loss_scale(scaler: Any) -> torch.Tensor:
+    scale: torch.Tensor = scaler._scale
+    return scale
+
+
+def loader_dataset(iterator: Any) -> Any:
+    return iterator._dataset
+
+
+def loader_workers(iterator: Any) -> dict[str, int]:
+    return {"workers": iterator._num_workers, "seed": iterator._base_seed}
+
+
+def in_order(iterator: Any) -> bool:
+    """Whether batches arrive in the sampler's order."""
+    return bool(getattr(iterator, "_in_order", True))
+
+
+def loader_fetcher(iterator: Any) -> Callable[[Any], Any]:
+    """Fetches and collates the given indices in this process, as the loader would."""
+    fetcher = _DatasetKind.create_fetcher(
+        iterator._dataset_kind,
+        iterator._dataset,
+        iterator._auto_collation,
+        iterator._collate_fn,
+        iterator._drop_last,
+    )
+    if iterator._auto_collation:
+        return fetcher.fetch  # type: ignore[no-any-return]
+    return lambda indices: fetcher.fetch(indices[0])
+
+
+def loader_worker_init(iterator: Any) -> Callable[[int], None] | None:
+    return getattr(iterator, "_worker_init_fn", None)
+
+
+def numpy_worker_seed(base_seed: int, worker: int) -> Any:
+    return _generate_state(base_seed, worker)
+
+
+def running_backward_node() -> tuple[int, Any] | None:
+    """The sequence number of the autograd node that is running now, and the node."""
+    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return None if node is None else (node._sequence_nr(), node)
+
+
+def newest_node_number() -> int:
+    """Autograd makes an op's node just before the op reaches a dispatch mode."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1  # type: ignore[attr-defined]
+
+
+def arguments_of(op: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any, bool]]:
+    """Each given argument of an aten op: its name, its value, and whether the op writes it."""
+    for position, argument in enumerate(op._schema.arguments):
+        if position < len(args) or argument.name in kwargs:
+            value = args[position] if position < len(args) else kwargs[argument.name]
+            yield argument.name, value, bool(argument.alias_info and argument.alias_info.is_write)
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    return tree_map_only(torch.Tensor, change, tree)
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]

@@ -1,0 +1,28 @@
+"""What a director asks of the player: one stretch of batches, played from one state."""
+
+from dataclasses import dataclass, field
+
+from nanhunt.runs.frames import Document
+
+
+@dataclass
+class Leg:
+    # The number of its first batch.
+    first: int = 0
+    # {"snapshot": batch}, {"fingerprint": batch, "folder": path} or {"stash": path}.
+    # Without one, the script runs from its own start on its own data.
+    restart: Document | None = None
+    # For each batch: the recorded one that gives its data, and the one that gives its
+    # hyperparameters.
+    order: list[int] = field(default_factory=list)
+    settings: list[int] = field(default_factory=list)
+    # By track name and batch number, frames to feed in place of the recorded ones.
+    edited: dict[str, dict[str, Document]] = field(default_factory=dict)
+    # From this batch on, take every figure, inner activations included.
+    detail_from: int | None = None
+    # Trace these batches; the last one is the failing one.
+    trace: list[int] = field(default_factory=list)
+    keep_operands: bool = False
+    # An experiment's changes, and the batch from which they apply.
+    changes: Document = field(default_factory=dict)
+    changes_from: int = 0

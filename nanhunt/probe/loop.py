@@ -1,0 +1,366 @@
+"""Follows the script's training loop from its calls, and cuts it into batches.
+
+A batch ends at the first sign of the next one, so an EMA update, a scheduler step or a
+validation pass that follows the update still belongs to it.
+"""
+
+import time
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from nanhunt.probe import internals, packing, user_code
+from nanhunt.probe.batch import Batch, Gradients, StateReading, group_settings, weight_sample
+from nanhunt.probe.census import Census, Held, parameters_of
+from nanhunt.probe.fetches import Fetch, Fetches, Loader
+from nanhunt.probe.gauges import Reading, is_plain, to_host
+from nanhunt.probe.randomness import Randomness, States
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_AVERAGING_NODES = ("Loss", "Mean", "CrossEntropy")
+
+
+class Listener:
+    """The recorder and the player. Only the player steers."""
+
+    def opened(self, batch: Batch) -> None:
+        raise NotImplementedError
+
+    def closed(self, batch: Batch, *, last: bool) -> None:
+        raise NotImplementedError
+
+    def failed(self, error: Exception) -> None:
+        raise NotImplementedError
+
+    def wants_state(self, batch: Batch) -> bool:
+        return batch.thorough
+
+    def exited(self, ending: dict[str, Any]) -> None:
+        pass
+
+    def supply(self, loader: Loader) -> tuple[Fetch, Any] | None:
+        return None
+
+    def fetched(self, loader: Loader, fetch: Fetch, value: Any) -> Any:
+        return value
+
+    def arguments(self, batch: Batch, arguments: Arguments) -> Arguments:
+        return arguments
+
+    def between_batches(self) -> None:
+        pass
+
+    def before_backward(self, batch: Batch, loss: torch.Tensor) -> None:
+        pass
+
+    def after_backward(self) -> None:
+        pass
+
+    def before_update(self, batch: Batch, number: int, optimizer: Optimizer) -> None:
+        pass
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        pass
+
+
+class Loop:
+    def __init__(self) -> None:
+        self.listener = Listener()
+        self.census = Census()
+        self.randomness = Randomness()
+        self.fetches = Fetches()
+        self.batch: Batch | None = None
+        self.next_number = 0
+        # The script's grad mode; the probe's own work runs without gradients.
+        self.grad_enabled = True
+        # From the end of a backward pass to the next forward one.
+        self.gradients_ready = False
+        self.stepping = 0
+        self.in_closure = False
+        self.devices: set[torch.device] = set()
+        self.counter: tuple[str, int] | None = None
+        self.non_finite_at_start: dict[str, str] = {}
+        self.ever_updated = False
+        self._began = 0.0
+        self._trains_in_eval_mode = False
+        self._lead_in: States | None = None
+        self._last_site: int | None = None
+        self._evaluated: int | None = None
+        self._scaled: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._zeroed = False
+
+    @property
+    def trained(self) -> list[torch.Tensor]:
+        every = (p for each in self.census.optimizers for p in parameters_of(each))
+        return [parameter for parameter in every if parameter.requires_grad]
+
+    def layers(self) -> list[Held]:
+        trained = {id(parameter) for parameter in self.trained}
+        return [held for held in self.census.tensors() if id(held.tensor) in trained]
+
+    def layer_positions(self) -> dict[int, int]:
+        return {id(held.tensor): position for position, held in enumerate(self.layers())}
+
+    def optimizer_made(self, optimizer: Optimizer) -> None:
+        self.census.add_optimizer(optimizer)
+        if self.batch is None:
+            self._lead_in = self.randomness.capture()
+
+    def before_fetch(self, iterator: Any) -> Loader:
+        self.stepping, self.gradients_ready = 0, False
+        loader = self.fetches.loader_of(iterator)
+        batch = self.batch
+        if self._evaluated is not None and not loader.lookahead:
+            self.fetches.discard_evaluated(loader, since=self._evaluated)
+        self._evaluated = None
+        if loader.number is not None and batch is not None:
+            abandoned = batch.called and not batch.backwards and bool(loader.held)
+            # A loop may also run several fetches through the model before one backward pass.
+            if abandoned and self.ever_updated and loader.per_batch == 1 and not batch.calls:
+                batch.cleared = True
+            if batch.stepped or batch.cleared:
+                self._advance()
+        return loader
+
+    def after_fetch(self, loader: Loader, fetch: Fetch, value: Any) -> Any:
+        value = self.listener.fetched(loader, fetch, value)
+        if fetch.leg is None:
+            fetch.after = self.randomness.capture()
+        if fetch.data is None and not fetch.end:
+            fetch.data = packing.pack(value)
+        self.fetches.add(loader, fetch, value)
+        return value
+
+    def before_call(self, module: nn.Module, arguments: Arguments) -> Arguments | None:
+        """A call of a module from outside any module. None unless it is part of training."""
+        batch = self.batch
+        weighty = self.census.has_parameters(module)
+        if not self._is_training(module, weighty):
+            if weighty and batch is not None and not (batch.called or batch.backwards):
+                self._evaluated = batch.fetched_until
+            return None
+        if batch is not None and weighty and self._turn_is_over(batch):
+            self._advance()
+        elif batch is None and weighty:
+            self._open()
+        batch = self.batch
+        if batch is None or not (weighty or batch.called):
+            return None
+        self._evaluated = None
+        batch.fetched_until = self.fetches.count
+        loaderless = not self.fetches.any_waiting
+        if not batch.called and (loaderless or len(self.census.optimizers) > 1):
+            batch.site = user_code.call_site()
+        if not self.ever_updated and weighty:
+            self._trains_in_eval_mode |= not module.training
+        arguments = self.listener.arguments(batch, arguments)
+        if not loaderless:
+            self.fetches.note_arguments(arguments)
+        elif len(batch.calls) < 64:
+            if not batch.called:
+                batch.lead_in, batch.start = self._lead_in, self.randomness.capture()
+            batch.calls.append(packing.pack(given_data(arguments)))
+        batch.called, self.gradients_ready = True, False
+        return arguments
+
+    def after_call(self, module: nn.Module, output: Any, *, training: bool) -> None:
+        batch = self.batch
+        if batch is None:
+            return
+        if not training:
+            if batch.stepped or batch.cleared:
+                self._mark(batch)
+        elif self.census.has_parameters(module) and len(batch.outputs) < 256:
+            batch.outputs.append(Reading([t.detach() for t in packing.tensors_in(output)][:8]))
+
+    def scaled(self, scaler: Any, loss: Any) -> None:
+        self.census.add_scaler(scaler)
+        if scaler.is_enabled() and isinstance(loss, torch.Tensor):
+            self._scaled = (loss, to_host(internals.loss_scale(scaler)))
+
+    def before_backward(self, loss: torch.Tensor) -> None:
+        if self.batch is None and self.census.optimizers:
+            self._open()
+        elif self.batch is not None and self.batch.stepped and self._turn_is_over(self.batch):
+            self._advance()
+        if (batch := self.batch) is None:
+            return
+        self.census.pin()
+        self.fetches.adopt(first_batch=not self.ever_updated)
+        batch.fetched_until = self.fetches.count
+        if batch.cleared and not batch.stepped:
+            # The earlier pass served something else, such as an adversarial example.
+            batch.cleared, batch.backwards, batch.losses, batch.summed = False, 0, [], []
+        if not batch.backwards:
+            self._note_start_of_backward(batch)
+        if self._scaled is not None:
+            (loss, batch.scale), self._scaled = self._scaled, None
+        # A line search evaluates the loss many times; the first is the batch's.
+        if not (self.in_closure and batch.backwards and self._zeroed):
+            batch.add_loss(loss)
+            name = loss.grad_fn.name() if loss.grad_fn else ""
+            batch.summed.append(any(word in name for word in _AVERAGING_NODES))
+        self._zeroed = False
+        self.listener.before_backward(batch, loss)
+
+    def after_backward(self) -> None:
+        if (batch := self.batch) is None:
+            return
+        batch.backwards += 1
+        self.gradients_ready = True
+        self.listener.after_backward()
+        for number, optimizer in enumerate(self.census.optimizers):
+            if number not in batch.stepped:
+                having = [p for p in parameters_of(optimizer) if p.grad is not None]
+                reading = Reading([p.grad for p in having])  # type: ignore[misc]
+                batch.gradients[number] = Gradients(having, reading, batch.scale)
+
+    def zeroed(self) -> None:
+        self._zeroed = True
+        batch = self.batch
+        if batch is None or not batch.backwards or batch.stepped or self.stepping:
+            return
+        batch.cleared = True
+        self._mark(batch)
+        fetched_since = (f.order for each in self.fetches.training for f in each.held)
+        if max(fetched_since, default=0) > batch.fetched_until:
+            self._advance()
+
+    def clipping(self, kind: str, limit: float) -> None:
+        if (batch := self.batch) is None:
+            return
+        if not batch.backwards or len(batch.stepped) == len(self.census.optimizers):
+            batch.mistakes.add("clip_before_backward")
+        elif batch.scale is not None and not batch.unscaled:
+            batch.mistakes.add("clip_before_unscale")
+        else:
+            batch.clip = (kind, float(limit))
+
+    def unscaling(self) -> None:
+        if self.batch is not None:
+            self.batch.unscaled = True
+
+    def before_step(self, optimizer: Optimizer, *, closure: bool) -> None:
+        self.census.add_optimizer(optimizer)
+        if closure and self.batch is None:
+            self._open()
+        elif closure and self.batch and self._number(optimizer) in self.batch.stepped:
+            self._advance()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self.batch is not None:
+            self.listener.before_update(self.batch, self._number(optimizer), optimizer)
+
+    def after_step(self, optimizer: Any, *, updated: bool) -> None:
+        """Also after a scaler's step, which may have skipped the optimizer's."""
+        batch, number = self.batch, self._number(optimizer)
+        if batch is None or number < 0 or (number in batch.stepped and not updated):
+            return
+        batch.stepped.add(number)
+        batch.settings[str(number)] = group_settings(optimizer)
+        batch.updated |= updated
+        self.ever_updated = True
+        if updated:
+            self.listener.after_update(optimizer)
+        self._mark(batch)
+
+    def finish(self, ending: dict[str, Any]) -> None:
+        batch = self.batch
+        if batch is not None:
+            fed = any(loader.held for loader in self.fetches.training)
+            looping = batch.called and (batch.number == 0 or batch.site == self._last_site)
+            if batch.backwards or looping or (fed and (batch.called or ending.get("error"))):
+                if not batch.backwards:
+                    self.fetches.adopt(first_batch=batch.number == 0)
+                    batch.fetched_until = self.fetches.count
+                self._close(batch, last=True)
+        self.listener.exited(ending)
+
+    def _is_training(self, module: nn.Module, weighty: bool) -> bool:
+        if not self.grad_enabled or not self.census.optimizers:
+            return False
+        return module.training or not weighty or self._trains_in_eval_mode or not self.ever_updated
+
+    def _turn_is_over(self, batch: Batch) -> bool:
+        if self.stepping or not (batch.stepped or batch.cleared):
+            return False
+        if len(batch.stepped) >= len(self.census.optimizers):
+            return True
+        return batch.site is not None and batch.site == user_code.call_site()
+
+    def _number(self, optimizer: Any) -> int:
+        while not isinstance(optimizer, Optimizer) or "optimizer" in vars(optimizer):
+            if (optimizer := getattr(optimizer, "optimizer", None)) is None:
+                return -1
+        known = self.census.optimizers
+        return next((n for n, each in enumerate(known) if each is optimizer), -1)
+
+    def _note_start_of_backward(self, batch: Batch) -> None:
+        trained = self.trained
+        batch.version = internals.version(trained[-1]) if trained else None
+        left = next((p.grad for p in reversed(trained) if p.grad is not None), None)
+        if left is not None and len(self.census.optimizers) == 1:
+            batch.carried = Reading([left], largest=False)
+
+    def _mark(self, batch: Batch) -> None:
+        """A script without a loader makes its next batch from the random state it has now."""
+        if batch.calls:
+            self.listener.between_batches()
+            self._lead_in = self.randomness.capture()
+
+    def _advance(self) -> None:
+        assert self.batch is not None
+        self._close(self.batch, last=False)
+        self._open()
+
+    def _open(self) -> None:
+        if self.batch is None:
+            self._survey()
+        fetched_until = self.batch.fetched_until if self.batch else 0
+        self.batch = batch = Batch(self.next_number, fetched_until=fetched_until)
+        self.next_number += 1
+        self.listener.opened(batch)
+        if batch.thorough:
+            batch.weights_before = weight_sample(self.trained)
+
+    def _survey(self) -> None:
+        self._began = time.monotonic()
+        state = [held.tensor for held in self.census.module_tensors() if is_plain(held.tensor)]
+        variables = user_code.survey_variables(state, self.trained)
+        self.devices = {tensor.device for tensor in state + self.trained}
+        self.randomness.adopt(variables.generators, self.devices)
+        self.census.copies, self.counter = variables.copies, variables.counter
+        reading = StateReading(self.census)
+        for device in self.devices:
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+        self.non_finite_at_start = reading.non_finite()
+
+    def _close(self, batch: Batch, *, last: bool) -> None:
+        batch.seconds = time.monotonic() - self._began
+        batch.fetches = self.fetches.consume(batch.fetched_until)
+        self._last_site = batch.site
+        if not batch.stepped:
+            # A compiled optimizer step fires no hook, but leaves its mark on the weights.
+            trained = self.trained
+            if trained and batch.version not in (None, internals.version(trained[-1])):
+                batch.updated = batch.cleared = self.ever_updated = True
+        for number, optimizer in enumerate(self.census.optimizers):
+            if str(number) not in batch.settings:
+                batch.settings[str(number)] = group_settings(optimizer)
+        if self.census.optimizers and (last or self.listener.wants_state(batch)):
+            batch.state = StateReading(self.census)
+        before, batch.weights_before = batch.weights_before, None
+        after = None if before is None else weight_sample(self.trained)
+        if before is not None and after is not None and after.shape == before.shape:
+            batch.update = Reading([after.sub_(before), before], largest=False)
+        self.listener.closed(batch, last=last)
+
+
+def given_data(arguments: Arguments) -> dict[int | str, torch.Tensor]:
+    """The arguments that are data, not the result of an earlier module."""
+    args, kwargs = arguments
+    named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    return {k: v for k, v in named if isinstance(v, torch.Tensor) and not v.requires_grad}

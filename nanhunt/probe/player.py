@@ -1,0 +1,280 @@
+"""Plays legs inside the script's process, and reports each batch to the director.
+
+To jump, it lets the script waste a batch or two: that builds the optimizer's state, shows which
+loaders train, and uses up what the script has fetched ahead. Then it loads the restart point.
+"""
+
+import math
+import os
+import socket
+import sys
+import traceback
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from nanhunt.probe import conditions, packing, state
+from nanhunt.probe.batch import Batch
+from nanhunt.probe.changes import Changes
+from nanhunt.probe.feed import Feed
+from nanhunt.probe.fetches import Fetch, Loader
+from nanhunt.probe.gauges import Fence, Reading
+from nanhunt.probe.hooks import Hooks, wrap
+from nanhunt.probe.legs import Leg
+from nanhunt.probe.loop import Arguments, Listener, given_data
+from nanhunt.probe.orders import Orders
+from nanhunt.probe.protect.redirect import written_at
+from nanhunt.probe.tracing.inquest import Inquest
+from nanhunt.probe.tracing.refetch import Refetcher
+from nanhunt.runs import frames
+from nanhunt.runs.frames import Document
+from nanhunt.runs.track import Track, read_frame
+
+_ENDLESS_LENGTH = 100_000
+_SAVES_KEPT = 16
+
+
+class Player(Listener):
+    def __init__(self, hooks: Hooks, track: Track, orders: Orders) -> None:
+        self._hooks, self._loop, self._track, self._orders = hooks, hooks.loop, track, orders
+        self._channel: Any = None
+        self._leg = Leg()
+        self._feed = Feed(track, self._leg, 0, endless=False)
+        self._changes = Changes(self._loop)
+        # The place in the leg, or None during the batches that are wasted before it.
+        self._position: int | None = None
+        self._led_in = False
+        self._own_first: Batch | None = None
+        self._layers: dict[int, int] = {}
+        self._inquest: Inquest | None = None
+        self._refetchers: dict[int, Refetcher] = {}
+        self._fetched: list[tuple[Fetch, Any]] = []
+        self._modules: list[nn.Module] = []
+        self._activations: list[tuple[nn.Module, Reading]] = []
+        self._saves: deque[str] = deque()
+        if orders.endless:
+            wrap(DataLoader, "__len__", lambda length, it: max(length(it), _ENDLESS_LENGTH))
+
+    def opened(self, batch: Batch) -> None:
+        launching = self._channel is None
+        if launching:
+            self._connect()
+            if not self._hooks.active:
+                return
+        leg = self._leg
+        if self._position is None and leg.restart is None:
+            self._position = 0
+        elif self._position is None and not launching:
+            self._load(leg.restart or {})
+            assert self._own_first is not None
+            loaders = self._loop.fetches.training
+            if self._led_in if self._own_first.calls else self._feed.is_aligned(loaders):
+                self._position = 0
+        if self._position is None:
+            return
+        batch.number = number = leg.first + self._position
+        if leg.changes and number == max(leg.changes_from, leg.first):
+            self._changes.begin(leg.changes, continuing=leg.changes_from < leg.first)
+        detailed = leg.detail_from is not None and number >= leg.detail_from
+        batch.thorough = detailed or number % 8 == 7
+        compiled = self._track.process.get("compiled") and number not in leg.trace
+        self._hooks.around_module = self._around_module if detailed and not compiled else None
+        if number in leg.trace:
+            self._trace(number)
+
+    def closed(self, batch: Batch, *, last: bool) -> None:
+        Fence(self._loop.devices).wait()
+        if self._own_first is None:
+            self._own_first = batch
+            self._feed.align(self._loop.fetches.training, batch.fetches)
+        waiting = [fetch for loader in self._loop.fetches.training for fetch in loader.held]
+        self._fetched = [pair for pair in self._fetched if pair[0] in waiting]
+        if self._position is None:
+            return
+        self._position += 1
+        row = batch.row(self._loop.non_finite_at_start)
+        if self._leg.detail_from is not None and batch.number >= self._leg.detail_from:
+            row |= self._largest_activation() | {"layers": batch.layers(self._layers)}
+        if self._inquest and batch.number == self._leg.trace[-1]:
+            row["trace"] = self._inquest.conclude(batch, self._refetchers, last=last)
+            self._inquest = None
+        elif self._inquest and math.isfinite(row["loss"] or 0):
+            self._inquest.mark_healthy(batch.number)
+        self._obey(self._ask({"row": row, "last": last}))
+
+    def failed(self, error: Exception) -> None:
+        if self._channel is None:
+            traceback.print_exception(error)
+        else:
+            self._send({"fault": "".join(traceback.format_exception(error))})
+        _leave()
+
+    def exited(self, ending: dict[str, Any]) -> None:
+        if self._channel is not None:
+            self._send({"ending": ending})
+
+    def saved(self, path: str) -> None:
+        """Experiments may save thousands of checkpoints: empty the old copies in scratch."""
+        if self._orders.endless and path and (copy := written_at(path)) not in self._saves:
+            self._saves.append(copy)
+            if len(self._saves) > _SAVES_KEPT and os.path.exists(old := self._saves.popleft()):
+                os.truncate(old, 0)
+
+    def supply(self, loader: Loader) -> tuple[Fetch, Any] | None:
+        if self._leg.restart is None or loader.number is None:
+            return None
+        if (fetch := self._feed.next_fetch(loader.number)) is None:
+            return None
+        self._loop.randomness.restore(fetch.after)
+        return fetch, packing.unpack(fetch.data, self._changes.adjust)
+
+    def fetched(self, loader: Loader, fetch: Fetch, value: Any) -> Any:
+        if fetch.end:
+            return value
+        if fetch.leg is None and (self._leg.edited or "dtype" in self._leg.changes):
+            edited = self._feed.edited_data(fetch) or {"data": packing.pack(value)}
+            value = packing.unpack(edited["data"], self._changes.adjust)
+        if self._inquest:
+            self._inquest.arrive(value, fetch)
+        if loader.number is not None or self._own_first is None:
+            self._fetched = [*self._fetched[-255:], (fetch, value)]
+        return value
+
+    def arguments(self, batch: Batch, arguments: Arguments) -> Arguments:
+        if self._loop.fetches.any_waiting:
+            return arguments
+        if self._position is None:
+            frame = self._own_first.frame() if self._own_first else None
+        else:
+            frame = self._feed.frame(self._position)
+        args, kwargs = list(arguments[0]), dict(arguments[1])
+        given: dict[Any, Any] = given_data(arguments)
+        if frame and len(batch.calls) < len(frame["calls"]):
+            if not batch.called:
+                self._loop.randomness.restore(frame["start"] or {})
+            recorded = packing.unpack(frame["calls"][len(batch.calls)])
+            given |= {k: recorded[k].to(v.device) for k, v in given.items() if k in recorded}
+        for key, tensor in given.items():
+            target: Any = args if isinstance(key, int) else kwargs
+            target[key] = self._changes.adjust(tensor)
+            if self._inquest and not batch.called:
+                self._inquest.arrive(target[key], None)
+        return tuple(args), kwargs
+
+    def between_batches(self) -> None:
+        self._led_in = True
+        if frame := self._feed.frame(0 if self._position is None else self._position + 1):
+            self._loop.randomness.restore(frame["lead_in"] or {})
+
+    def before_backward(self, batch: Batch, loss: torch.Tensor) -> None:
+        if not batch.backwards:
+            self._changes.before_first_backward()
+        if self._inquest:
+            self._inquest.before_backward(loss)
+
+    def after_backward(self) -> None:
+        if self._inquest:
+            self._inquest.after_backward()
+
+    def before_update(self, batch: Batch, number: int, optimizer: Optimizer) -> None:
+        if self._position is not None:
+            recorded = self._feed.settings(self._position).get(str(number), [])
+            self._changes.before_update(optimizer, recorded)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._changes.after_update()
+
+    def _connect(self) -> None:
+        assert self._orders.director is not None
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(self._orders.director)
+        self._channel = connection.makefile("rwb")
+        self._layers = self._loop.layer_positions()
+        self._obey(
+            self._ask({"track": self._track.name, "process": conditions.describe(self._loop)})
+        )
+
+    def _send(self, message: Document) -> None:
+        try:
+            self._channel.write(frames.encode(message))
+            self._channel.flush()
+        except OSError:
+            _leave()
+
+    def _ask(self, message: Document) -> Document:
+        self._send(message)
+        return frames.decode(self._channel.read) or _leave()
+
+    def _obey(self, order: Document) -> None:
+        while "stash" in order:
+            path = Path(order["stash"], f"{self._track.name}.safetensors")
+            state.write_snapshot(self._loop.census, path, gradients=True)
+            order = self._ask({"stashed": True})
+        if order.get("idle"):
+            self._hooks.stop()
+        elif "leg" in order:
+            if self._inquest:
+                self._inquest.close()
+            self._changes.end()
+            self._leg, self._position, self._led_in = Leg(**order["leg"]), None, False
+            number, endless = self._feed.number + 1, self._orders.endless
+            self._feed, self._inquest = Feed(self._track, self._leg, number, endless=endless), None
+            if self._own_first is not None:
+                self._feed.align(self._loop.fetches.training, self._own_first.fetches)
+
+    def _load(self, restart: Document) -> None:
+        census, track = self._loop.census, self._track
+        if "snapshot" in restart:
+            state.load_snapshot(census, str(track.snapshot_file(restart["snapshot"])))
+        elif "stash" in restart:
+            state.load_snapshot(census, f"{restart['stash']}/{track.name}.safetensors")
+        else:
+            fingerprint = read_frame(track.fingerprint_file(restart["fingerprint"]))
+            state.load_fingerprinted(census, fingerprint, Path(restart["folder"]))
+
+    def _trace(self, number: int) -> None:
+        loop = self._loop
+        starting = self._inquest is None
+        if self._inquest is None:
+            self._inquest = Inquest(self._hooks, self._modules, operands=self._leg.keep_operands)
+        self._inquest.begin_batch(number)
+        for fetch, value in self._fetched if starting else []:
+            self._inquest.arrive(value, fetch)
+        for position, loader in enumerate(loop.fetches.loaders):
+            if (iterator := loader.iterator()) is not None:
+                self._refetchers[position] = Refetcher(iterator, loop.randomness, self._track)
+
+    def _around_module(self, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self._modules.append(module)
+        try:
+            output = call(module, *args, **kwargs)
+        finally:
+            self._modules.pop()
+        if torch.is_grad_enabled() and not self._hooks.in_backward:
+            self._hooks.tell(self._measure_output, module, output)
+        return output
+
+    def _measure_output(self, module: nn.Module, output: Any) -> None:
+        # Only what carries a gradient: masks are huge on purpose.
+        tensors = [t.detach() for t in packing.tensors_in(output) if t.requires_grad and t.dim()]
+        self._activations.append((module, Reading(tensors[:4])))
+
+    def _largest_activation(self) -> Document:
+        sizes = [(top, module) for module, each in self._activations for _, top in each.sizes()]
+        self._activations = []
+        if not sizes:
+            return {}
+        broken = next((pair for pair in sizes if not math.isfinite(pair[0])), None)
+        top, module = broken or max(sizes, key=lambda pair: pair[0])
+        return {"activation_max": top, "activation_module": self._loop.census.name_of(module)}
+
+
+def _leave() -> Any:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)

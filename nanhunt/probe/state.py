@@ -1,0 +1,136 @@
+"""Snapshots of the training state, and putting one back."""
+
+import io
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import xxhash
+
+from nanhunt.probe import internals
+from nanhunt.probe.census import Census, parameters_of
+from nanhunt.probe.gauges import is_plain
+from nanhunt.probe.packing import dtype_name, pack, tensor_bytes, tensor_from, unpack
+from nanhunt.runs import frames
+from nanhunt.runs.frames import Document
+
+# Counters and the like, which checkpoints leave out or store as plain numbers.
+_INLINE_BYTES = 16
+_REST = "rest"
+
+
+def state_tensors(census: Census, *, gradients: bool) -> dict[str, torch.Tensor]:
+    tensors = {}
+    for held in census.tensors():
+        if is_plain(held.tensor) and not held.tensor.is_quantized:
+            tensors[held.key] = held.tensor.detach()
+            if gradients and held.kind == "parameter" and held.tensor.grad is not None:
+                tensors[f"gradient/{held.key}"] = held.tensor.grad.detach().to_dense()
+    return tensors
+
+
+def _rest(census: Census) -> Document:
+    """What is not a tensor."""
+    optimizers = [
+        [
+            {k: v for k, v in optimizer.state.get(p, {}).items() if not torch.is_tensor(v)}
+            for p in parameters_of(optimizer)
+        ]
+        for optimizer in census.optimizers
+    ]
+    return {"optimizers": pack(optimizers), "scalers": [s.state_dict() for s in census.scalers]}
+
+
+def write_snapshot(census: Census, path: Path, *, gradients: bool) -> None:
+    tensors, storages = {}, set()
+    for key, tensor in state_tensors(census, gradients=gradients).items():
+        tensor = tensor.cpu().contiguous()
+        # safetensors refuses tensors that share memory.
+        tensors[key] = tensor.clone() if internals.storage_key(tensor) in storages else tensor
+        storages.add(internals.storage_key(tensor))
+    rest = frames.encode(_rest(census))
+    tensors[_REST] = tensor_from(rest, "uint8", [len(rest)])
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_suffix(".part")
+    try:
+        safetensors.torch.save_file(tensors, draft, {"nanhunt": json.dumps({"format": 1})})
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def fingerprint(census: Census) -> Document:
+    """The state by hashes, so that a checkpoint with the same tensors can stand in for it."""
+    tensors = {}
+    optional = {held.key for held in census.tensors() if held.kind in ("buffer", "copy")}
+    for key, tensor in state_tensors(census, gradients=False).items():
+        data = tensor_bytes(tensor)
+        entry: Document = {"dtype": dtype_name(tensor), "shape": list(tensor.shape)}
+        if len(data) <= _INLINE_BYTES:
+            entry["data"] = data
+        else:
+            entry |= {"hash": xxhash.xxh3_128_hexdigest(data), "bytes": len(data)}
+        tensors[key] = entry | {"optional": key in optional}
+    return {"tensors": tensors, "rest": _rest(census)}
+
+
+def load_snapshot(census: Census, path: str) -> None:
+    with safetensors.safe_open(path, "pt") as file:
+        rest = frames.decode(io.BytesIO(tensor_bytes(file.get_tensor(_REST))).read)
+        assert rest is not None
+        _restore(census, set(file.keys()), file.get_tensor, rest)
+
+
+def load_fingerprinted(census: Census, state: Document, folder: Path) -> None:
+    """`folder` holds each tensor's bytes in a file named after its hash."""
+    entries = state["tensors"]
+
+    def read(key: str) -> torch.Tensor:
+        entry = entries[key]
+        data = entry["data"] if "data" in entry else (folder / entry["hash"]).read_bytes()
+        return tensor_from(data, entry["dtype"], entry["shape"])
+
+    keys = {k for k, e in entries.items() if "data" in e or (folder / e["hash"]).exists()}
+    _restore(census, keys, read, state["rest"])
+
+
+def _restore(
+    census: Census, keys: set[str], read: Callable[[str], torch.Tensor], rest: Document
+) -> None:
+    for held in census.tensors():
+        if held.kind == "optimizer" or held.key not in keys:
+            continue
+        saved, live = read(held.key), held.tensor
+        if saved.shape == live.shape and saved.dtype == live.dtype:
+            if 0 not in live.stride():
+                live.data.copy_(saved)
+        else:
+            live.data = saved.to(live.device, copy=True)
+        if held.kind == "parameter":
+            key = f"gradient/{held.key}"
+            live.grad = read(key).to(live.device, copy=True) if key in keys else None
+    slots: dict[str, list[str]] = {}
+    for key in sorted(keys):
+        slots.setdefault(key.rpartition("/")[0], []).append(key)
+    saved_optimizers = zip(census.optimizers, unpack(rest["optimizers"]), strict=False)
+    for number, (optimizer, others) in enumerate(saved_optimizers):
+        on_device = any(g.get("fused") or g.get("capturable") for g in optimizer.param_groups)
+        optimizer.state.clear()
+        for position, parameter in enumerate(parameters_of(optimizer)):
+            state: dict[str, Any] = others[position] if position < len(others) else {}
+            for key in slots.get(f"optimizer{number}/{position}", []):
+                name, saved = key.rpartition("/")[2], read(key)
+                if name == "step" and not on_device:
+                    state[name] = saved.clone()
+                elif saved.shape == parameter.shape:
+                    state[name] = torch.empty_like(parameter, dtype=saved.dtype).copy_(saved)
+                else:
+                    state[name] = saved.to(parameter.device, copy=True)
+            if state:
+                optimizer.state[parameter] = state
+    for scaler, saved_state in zip(census.scalers, rest["scalers"], strict=False):
+        if saved_state:
+            scaler.load_state_dict(saved_state)

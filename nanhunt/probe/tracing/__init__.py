@@ -1,0 +1,1 @@
+"""The op tracer: where non-finite values are born, and which birth did the harm."""

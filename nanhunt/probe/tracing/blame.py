@@ -1,0 +1,109 @@
+"""Follow non-finite values through a trace, to the birth whose value reaches the harm.
+
+An infinity is benign when it is a constant, or when the same op makes it in a healthy batch too.
+"""
+
+from dataclasses import dataclass, replace
+
+from nanhunt.probe.tracing.graph import Step, Value
+
+_UNINITIALISED = ("empty", "new_empty", "resize")
+_HOST_READS = ("local_scalar_dense", "item")
+_LAST_WORDS = 24
+
+
+@dataclass(frozen=True)
+class Taint:
+    """Why a value is non-finite."""
+
+    birth: Step
+    step: Step
+    previous: "Taint | None" = None
+    benign: bool = False
+    # Seen in the healthy batch too, or mere garbage: blamed only if nothing else can be.
+    usual: bool = False
+    # The value that no traced op made, if it began with one.
+    found: Value | None = None
+
+    @property
+    def rank(self) -> tuple[bool, bool, int]:
+        return (self.benign, self.usual, self.birth.number)
+
+    def path(self) -> list[Step]:
+        steps, taint = [], self
+        while taint.previous is not None:
+            steps.append(taint.step)
+            taint = taint.previous
+        return [taint.step, *reversed(steps)]
+
+
+class Blame:
+    def __init__(self, steps: list[Step], healthy_batches: set[int]) -> None:
+        self._steps = steps
+        self._taints: dict[Value, Taint] = {}
+        self._host_read: Taint | None = None
+        self._usual = {
+            step.site
+            for step in steps
+            if step.batch in healthy_batches
+            and step.place.phase != "between"
+            and any(value.bad for value in step.outputs)
+        }
+        for step in steps:
+            self._follow(step)
+
+    def of(self, harmed: list[Value]) -> Taint | None:
+        """The likeliest birth behind any of these values."""
+        taints = [self._source(value, self._steps[-1]) for value in harmed if value.bad]
+        taint = min(taints, key=lambda each: each.rank, default=None)
+        # A constant infinity that reached the harm as it is: blame the op that let it in.
+        if taint is not None and taint.benign:
+            unusual = (step for step in taint.path() if step.site not in self._usual)
+            birth = next(unusual, taint.step) if self._usual else taint.step
+            return Taint(birth, birth)
+        return taint
+
+    def of_last_words(self) -> Taint | None:
+        """For a script that gave up in mid-batch: the non-finite value that it last looked at."""
+        for step in reversed(self._steps[-_LAST_WORDS:]):
+            taints = (self._source(value, step) for value in step.inputs if value.bad)
+            if harmful := [taint for taint in taints if not (taint.benign or taint.usual)]:
+                return min(harmful, key=lambda each: each.rank)
+        return None
+
+    def _follow(self, step: Step) -> None:
+        sources = [(value, self._source(value, step)) for value in step.inputs if value.bad]
+        if sources and step.name in _HOST_READS:
+            self._host_read = sources[0][1]
+        for output in step.outputs:
+            if output.bad:
+                self._taints[output] = self._taint(step, output, sources)
+
+    def _taint(self, step: Step, output: Value, sources: list[tuple[Value, Taint]]) -> Taint:
+        usual = step.site in self._usual
+        if step.arrival:
+            made_here = [t for _, t in sources if t.found is None and not t.benign]
+            if not made_here:
+                return Taint(step, step, benign=usual and not output.nan, usual=usual)
+        pool = [taint for value, taint in sources if value.nan] if output.nan else []
+        pool = pool or [taint for _, taint in sources if not (output.nan and taint.benign)]
+        if pool:
+            previous = min(pool, key=lambda each: each.rank)
+            return replace(previous, step=step, previous=previous)
+        if step.name.startswith(_UNINITIALISED):
+            return Taint(step, step, usual=True)
+        return Taint(step, step, benign=usual and not output.nan, usual=usual)
+
+    def _source(self, value: Value, reader: Step) -> Taint:
+        kind = value.held[0] if value.held else None
+        if kind == "scalar" and self._host_read and (value.nan or not self._host_read.benign):
+            return self._host_read
+        for position in range(value.written - 1, -1, -1):
+            written = value.history[position]
+            if written.bad and (written.nan or not value.nan):
+                return self._taints[written]
+            if written.whole_storage:
+                # It was changed behind torch's back, by NumPy or by a custom kernel.
+                return Taint(reader, reader, found=value)
+        constant = not value.nan and kind not in ("parameter", "optimizer")
+        return Taint(reader, reader, benign=constant, found=value)

@@ -1,0 +1,73 @@
+"""What a trace consists of: ops, and the ranges of the values that they read and wrote."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Place(NamedTuple):
+    phase: str
+    module: str | None
+    root: str | None
+    file: str | None
+    line: int | None
+
+
+@dataclass(eq=False)
+class Value:
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    low: float = 0.0
+    high: float = 0.0
+    whole_storage: bool = True
+    # Everything written to its storage, and how much of that precedes this reading.
+    history: list["Value"] = field(default_factory=list)
+    written: int = 0
+    step: "Step | None" = None
+    # The kind and label of the part of the training state that it is.
+    held: tuple[str, str] | None = None
+
+    @property
+    def nan(self) -> bool:
+        return math.isnan(self.high)
+
+    @property
+    def bad(self) -> bool:
+        return not (math.isfinite(self.low) and math.isfinite(self.high))
+
+    @property
+    def largest(self) -> float:
+        return math.nan if self.nan else max(self.high, -self.low)
+
+
+@dataclass(eq=False)
+class Step:
+    number: int
+    batch: int
+    op: str | None
+    place: Place
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    # In backward: the forward op that it differentiates, and the autograd node.
+    forward_op: str | None = None
+    node: Any = None
+    # Its arguments as they were, kept only where it may be a birth.
+    call: tuple[Any, Any, Any] | None = None
+    # For a step that stands for data arriving: the fetch and the tensor.
+    arrival: tuple[Any, torch.Tensor] | None = None
+
+    @property
+    def name(self) -> str:
+        """`aten.div_.Tensor` is `div`, and so is `aten._foreach_div.List`."""
+        return short_name(self.op)
+
+    @property
+    def site(self) -> tuple[Any, ...]:
+        return (self.op, self.place, self.outputs[0].name if self.op is None else None)
+
+
+def short_name(op: str | None) -> str:
+    return op.split(".")[1].strip("_").removeprefix("foreach_") if op else ""

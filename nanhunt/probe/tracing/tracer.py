@@ -1,0 +1,169 @@
+"""A dispatch mode that notes the range of every value that every op reads and writes."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from nanhunt.probe import internals
+from nanhunt.probe.gauges import is_plain, measurable
+from nanhunt.probe.packing import tensors_in
+from nanhunt.probe.tracing.graph import Place, Step, Value, short_name
+
+_OVERWRITING = frozenset(["copy", "fill", "zero", "normal", "uniform", "bernoulli", "random"])
+_SHAPE_ONLY = ("_like", "new_")
+# Batch norm updates these although its schema does not say so.
+_UNDECLARED_WRITES = ("running_mean", "running_var")
+_MOST_KEPT_BYTES = 2**29
+
+
+class Tracer(internals.DispatchMode):  # type: ignore[misc]
+    def __init__(self, locate: Callable[[], Place], paused: Callable[[], bool]) -> None:
+        super().__init__()
+        self.batch = 0
+        self.steps: list[Step] = []
+        self.held: dict[int, tuple[str, str]] = {}
+        # Keeping a birth's operands means waiting for each op, which only the CPU does for free.
+        self.keep_operands_on = {"cpu"}
+        self._locate, self._paused = locate, paused
+        self._histories: dict[int, list[Value]] = {}
+        # While a weak reference lives, no other storage gets the same key.
+        self._storages: list[StorageWeakRef] = []
+        self._forward: dict[int, tuple[str, Place]] = {}
+        self._unread: list[tuple[Value, torch.Tensor]] = []
+        self._kept_bytes = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._paused() or getattr(op, "is_view", True) or op.namespace == "profiler":
+            return op(*args, **kwargs)
+        given = list(internals.arguments_of(op, args, kwargs))
+        name = short_name(str(op))
+        writes = [n for n, _, written in given if written or n in _UNDECLARED_WRITES]
+        ignored = {"out"}
+        if name in _OVERWRITING or name.endswith(_SHAPE_ONLY) or name.startswith(_SHAPE_ONLY):
+            ignored.add("self")
+        # One foreach or fused op is many independent ones.
+        lists = [value for _, value, _ in given if isinstance(value, list)]
+        lanes = len(lists[0]) if lists and ("_foreach" in str(op) or "_fused" in str(op)) else 1
+        steps = [self._new_step(str(op)) for _ in range(lanes)]
+        for lane, step in enumerate(steps):
+            for argument, value, _ in given:
+                if argument not in ignored:
+                    step.inputs += self._read(argument, _lane(value, lane, lanes))
+        before = None
+        if writes and self._may_keep(args):
+            before = internals.map_tensors(torch.clone, (args, kwargs))
+        result = op(*args, **kwargs)
+        known = {_key(t) for t in tensors_in([args, kwargs]) if is_plain(t)}
+        for lane, step in enumerate(steps):
+            fresh = [t for t in tensors_in(_lane(result, lane, lanes)) if _key(t) not in known]
+            changed = [_lane(value, lane, lanes) for n, value, _ in given if n in writes]
+            for tensor in [*fresh, *tensors_in(changed)]:
+                self._write(step, "result", tensor)
+            if self._may_keep(args) and _is_birth(step):
+                call = before or internals.map_tensors(torch.clone, (args, kwargs))
+                step.call = (op, *call)
+                self._kept_bytes += sum(t.nbytes for t in tensors_in(call))
+        return result
+
+    def observe(self, name: str, tensor: torch.Tensor) -> Value | None:
+        if (values := measurable(tensor)) is None or not is_plain(values):
+            return None
+        if (key := _key(values)) not in self._histories:
+            self._histories[key] = []
+            self._storages.append(StorageWeakRef(values.untyped_storage()))
+        history = self._histories[key]
+        value = Value(
+            name, tensor.dtype, tuple(tensor.shape), history=history, written=len(history)
+        )
+        value.held = self.held.get(key)
+        value.whole_storage = values.nbytes == values.untyped_storage().nbytes()
+        low, high = values.aminmax()
+        if values.is_cpu:
+            value.low, value.high = low.item(), high.item()
+        else:
+            self._unread.append((value, torch.stack([low, high])))
+        return value
+
+    def arrive(self, name: str, tensor: torch.Tensor, source: Any) -> None:
+        """Mark a tensor as data given to the batch."""
+        step = Step(len(self.steps), self.batch, None, Place("input", None, None, None, None))
+        step.arrival = (source, tensor)
+        step.inputs = self._read(name, tensor)
+        self._write(step, name, tensor)
+        if step.outputs:
+            self.steps.append(step)
+
+    def settle(self) -> None:
+        """Fetch the ranges that are still on a device, one transfer for each device and dtype."""
+        groups: dict[Any, list[tuple[Value, torch.Tensor]]] = {}
+        for value, ends in self._unread:
+            groups.setdefault((ends.device, ends.dtype), []).append((value, ends))
+        for group in groups.values():
+            table = torch.stack([ends for _, ends in group]).tolist()
+            for (value, _), (low, high) in zip(group, table, strict=True):
+                value.low, value.high = low, high
+        self._unread = []
+
+    def _new_step(self, op: str) -> Step:
+        step = Step(len(self.steps), self.batch, op, self._locate())
+        running = internals.running_backward_node()
+        # With gradients on, an op inside backward is a checkpointed forward being run again.
+        if running and not (torch.is_grad_enabled() and step.place.module is not None):
+            step.node = running[1]
+            step.forward_op, place = self._forward.get(running[0], (None, step.place))
+            step.place = place._replace(phase="backward")
+        else:
+            if running:
+                step.place = step.place._replace(phase="forward")
+            self._forward.setdefault(internals.newest_node_number(), (op, step.place))
+        self.steps.append(step)
+        return step
+
+    def _read(self, name: str, argument: Any) -> list[Value]:
+        if isinstance(argument, float) and not math.isfinite(argument):
+            return [Value(name, torch.float64, (), argument, argument, held=("scalar", name))]
+        return [v for tensor in tensors_in(argument) if (v := self.observe(name, tensor))]
+
+    def _write(self, step: Step, name: str, tensor: torch.Tensor) -> None:
+        if value := self.observe(name, tensor):
+            value.step = step
+            value.history.append(value)
+            step.outputs.append(value)
+
+    def _may_keep(self, args: Any) -> bool:
+        first = next(tensors_in(args), None)
+        if first is None or first.device.type not in self.keep_operands_on:
+            return False
+        if self._unread:
+            self.settle()
+        size = sum(t.nbytes for t in tensors_in(args) if is_plain(t))
+        return self._kept_bytes + size <= _MOST_KEPT_BYTES
+
+
+def _is_birth(step: Step) -> bool:
+    if any(value.nan for value in step.inputs):
+        return False
+    made_nan = any(value.nan for value in step.outputs)
+    return made_nan or (any(v.bad for v in step.outputs) and not any(v.bad for v in step.inputs))
+
+
+def _lane(value: Any, lane: int, lanes: int) -> Any:
+    return value[lane] if lanes > 1 and isinstance(value, list) and len(value) == lanes else value
+
+
+def _key(tensor: torch.Tensor) -> int:
+    return internals.storage_key(tensor) if is_plain(tensor) else id(tensor)
+
+
+def graph_nodes(loss: torch.Tensor) -> Iterator[Any]:
+    seen, pending = set(), [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending += [following for following, _ in node.next_functions]

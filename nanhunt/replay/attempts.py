@@ -1,0 +1,104 @@
+"""One replay by one route, checked against the log as it goes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from nanhunt.probe.legs import Leg
+from nanhunt.replay.comparison import Difference, difference, is_identical
+from nanhunt.replay.director import Director, PlayerFault
+from nanhunt.replay.restarts import Restart
+from nanhunt.runs.frames import Document
+from nanhunt.runs.track import Track
+from nanhunt.timeline.harm import is_broken, start_of_breakage
+
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Window:
+    first: int
+    last: int
+    onset: int | None
+    # The batch to trace.
+    failing: int | None
+
+
+@dataclass
+class Attempt:
+    restart: Restart | None
+    window: Window
+    rows: list[Document] = field(default_factory=list)
+    # For each track, what tracing the failing batch found.
+    traces: list[Document] = field(default_factory=list)
+    identical: bool = True
+    mismatch: Difference | None = None
+    # Why it did not reach the end of its window.
+    problem: str | None = None
+
+    @property
+    def route(self) -> str:
+        return "jump" if self.restart else "seed"
+
+    @property
+    def matches(self) -> bool:
+        return bool(self.rows) and self.mismatch is None and self.problem is None
+
+    @property
+    def fidelity(self) -> str:
+        return "differs" if not self.matches else "exact" if self.identical else "close"
+
+    @property
+    def failing(self) -> int | None:
+        """Where the replay itself broke for good."""
+        if self.rows and is_broken(self.rows[-1]):
+            return int(self.rows[start_of_breakage(self.rows, len(self.rows) - 1)]["batch"])
+        return self.window.failing if any(t["origin"] for t in self.traces) else None
+
+    def play(
+        self,
+        director: Director,
+        tracks: list[Track],
+        progress: Progress,
+        *,
+        stop_at_mismatch: bool = False,
+        keep_operands: bool = False,
+    ) -> None:
+        """The first track leads. Rows stay here even if time runs out."""
+        leg, last = self._leg(tracks[0], keep_operands), self.window.last
+        progress(f"starting the script, to replay batches {leg.first} to {last}")
+        try:
+            for rows in director.play(leg):
+                number = rows[0]["batch"]
+                progress(f"replaying batch {number} of {leg.first} to {last}")
+                self.traces = [row.pop("trace") for row in rows if "trace" in row] or self.traces
+                self.rows.append(rows[0])
+                self._check(tracks[0].rows[number], rows[0], traced=number in leg.trace)
+                if number >= last or (self.mismatch and stop_at_mismatch):
+                    return
+            reached = f"after batch {self.rows[-1]['batch']}" if self.rows else "before any batch"
+            self.problem = f"the script ended {reached}. Its last output:\n{director.output_tail()}"
+        except PlayerFault as fault:
+            self.problem = str(fault)
+        finally:
+            director.close()
+
+    def _leg(self, track: Track, keep_operands: bool) -> Leg:
+        window, restart = self.window, self.restart
+        first = restart.batch if restart else 0
+        leg = Leg(first, detail_from=window.first - 2, keep_operands=keep_operands)
+        if window.failing is not None:
+            leg.trace = list(range(max(window.failing - 1, first), window.failing + 1))
+        if restart:
+            # A little more, for a loader that fetches ahead.
+            ahead = [n for n in (window.last + 1, window.last + 2) if track.keeps(window.last, n)]
+            leg.restart = restart.order
+            leg.order = leg.settings = [*range(first, window.last + 1), *ahead]
+        return leg
+
+    def _check(self, recorded: Document, replayed: Document, *, traced: bool) -> None:
+        onset = self.window.onset
+        after_onset = onset is not None and replayed["batch"] >= onset
+        self.mismatch = self.mismatch or difference(recorded, replayed, after_onset=after_onset)
+        # Tracing can change low bits, so an untraced batch is the better witness.
+        witnessed = traced and len(self.rows) > 2
+        self.identical &= witnessed or is_identical(recorded, replayed)

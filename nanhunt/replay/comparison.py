@@ -1,0 +1,48 @@
+"""Check a replayed batch against the log."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from nanhunt.runs.frames import Document
+
+# Relative. After the onset small differences grow fast, so only the order of magnitude counts.
+TOLERANCES = {"loss": 0.02, "grad_norm": 0.1, "grad_max": 0.2, "param_norm": 0.01, "lr": 1e-6}
+_DECADES_AFTER_ONSET = 0.5
+_HASHES = ("inputs", "labels")
+
+
+@dataclass(frozen=True)
+class Difference:
+    batch: int
+    quantity: str
+    recorded: Any
+    replayed: Any
+
+
+def is_identical(recorded: Document, replayed: Document) -> bool:
+    keys = (
+        key for key in (*_HASHES, *TOLERANCES, "skipped") if key in recorded and key in replayed
+    )
+    return all(repr(recorded[key]) == repr(replayed[key]) for key in keys)
+
+
+def difference(recorded: Document, replayed: Document, *, after_onset: bool) -> Difference | None:
+    """The first quantity that is out of tolerance; the data's hash, if that is the reason."""
+    for key, tolerance in TOLERANCES.items():
+        known = key in recorded and key in replayed
+        if known and not _close(recorded[key], replayed[key], tolerance, after_onset):
+            name = next((name for name in _HASHES if recorded[name] != replayed[name]), key)
+            return Difference(recorded["batch"], name, recorded[name], replayed[name])
+    return None
+
+
+def _close(first: float | None, second: float | None, tolerance: float, loosely: bool) -> bool:
+    if first is None or second is None:
+        return first is second
+    if not (math.isfinite(first) and math.isfinite(second)):
+        return math.isfinite(first) == math.isfinite(second)
+    if loosely and first * second > 0:
+        decades = [math.log10(abs(value)) for value in (first, second)]
+        return math.isclose(*decades, rel_tol=0.25, abs_tol=_DECADES_AFTER_ONSET)
+    return math.isclose(first, second, rel_tol=tolerance, abs_tol=1e-7)

@@ -1,0 +1,50 @@
+"""What a replay found."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nanhunt.replay.attempts import Attempt
+from nanhunt.replay.layers import LayerGradient
+from nanhunt.runs.frames import Document
+from nanhunt.runs.run import Run
+from nanhunt.runs.track import Track
+
+
+@dataclass
+class Diagnosis:
+    run: Run
+    # The process in which it went wrong, then the other ranks of its job.
+    tracks: list[Track]
+    verdict: str
+    onset: int | None
+    # The batch of the first lasting NaN or Inf.
+    failing: int | None
+    attempt: Attempt | None = None
+    # What tracing found: `origin`, `anomaly`, and what the search for a cause needs.
+    trace: Document = field(default_factory=dict)
+    layers: list[LayerGradient] = field(default_factory=list)
+    # The latest of the script's checkpoints from before the onset.
+    checkpoint: Path | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def track(self) -> Track:
+        return self.tracks[0]
+
+    @property
+    def origin(self) -> Document | None:
+        return self.trace.get("origin")
+
+    @property
+    def exit_status(self) -> int:
+        if self.verdict == "inconclusive":
+            return 2 if self.onset is None else 1
+        return int(self.verdict != "healthy")
+
+    def row(self, batch: int) -> Document:
+        """The log's row, with the figures that only a faithful replay has."""
+        rows = self.attempt.rows if self.attempt else []
+        mismatch = self.attempt and self.attempt.mismatch
+        faithful = not mismatch or batch < mismatch.batch
+        replayed = next((row for row in reversed(rows) if row["batch"] == batch and faithful), {})
+        return replayed | self.track.rows[batch]

@@ -1,0 +1,55 @@
+"""Each layer's gradient at the onset, against that layer's own history."""
+
+import math
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+
+from nanhunt.runs.track import Track
+
+_HISTORY = 24
+# A layer's gradient has vanished when its RMS is this far below the strongest layer's.
+_VANISHED = 1e-7
+
+
+@dataclass(frozen=True)
+class LayerGradient:
+    name: str
+    norm: float
+    rms: float
+    max: float
+    usual_norm: float | None
+    ratio: float | None
+    vanishing: bool
+
+
+def gradients_at(track: Track, batch: int) -> list[LayerGradient]:
+    """In the model's order. Empty if that batch is no longer kept."""
+    if batch not in track.kept:
+        return []
+    earlier = [n for n in range(batch - _HISTORY, batch) if n in track.kept]
+    tables = [np.frombuffer(track.batch(n)["layers"], np.float32) for n in (*earlier, batch)]
+    table = np.array(tables, float).reshape(len(tables), -1, 2)
+    history = np.where(
+        (table[:-1, :, 0] < 0) | np.isinf(table[:-1, :, 0]), np.nan, table[:-1, :, 0]
+    )
+    roots = np.sqrt([max(size, 1) for _, size in track.process["layers"]])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        usual = np.nanmedian(history, axis=0) if earlier else np.full(len(roots), np.nan)
+        strongest = np.nanmax(usual / roots, initial=0)
+    layers = []
+    for (name, _), (norm, top), level, root in zip(
+        track.process["layers"], table[-1].tolist(), usual.tolist(), roots.tolist(), strict=True
+    ):
+        if not norm < 0:
+            known = math.isfinite(level)
+            # A bias ahead of a normalisation has no gradient by construction.
+            vanishing = known and level / root < _VANISHED * strongest and not name.endswith("bias")
+            ratio = norm / level if known and level else None
+            usual_norm = level if known else None
+            layers.append(
+                LayerGradient(name, norm, norm / root, top, usual_norm, ratio, bool(vanishing))
+            )
+    return layers

@@ -1,0 +1,154 @@
+"""Run a command with the recorder in it, for real or write-protected."""
+
+import os
+import secrets
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from nanhunt import __version__
+from nanhunt.errors import NanhuntError
+from nanhunt.probe.orders import DEFAULT_BUDGET, Orders
+from nanhunt.replay.launch import Launch, require_program, scratch_folder
+from nanhunt.replay.protection import View
+from nanhunt.runs.run import Run
+from nanhunt.runs.store import new_run, recording
+
+# These change arithmetic or data order. No other variable is stored, so no secret is.
+_KEPT_VARIABLES = (
+    "CUBLAS_WORKSPACE_CONFIG",
+    "CUDA_VISIBLE_DEVICES",
+    "MKL_CBWR",
+    "MKL_NUM_THREADS",
+    "NVIDIA_TF32_OVERRIDE",
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "PYTHONHASHSEED",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+)
+
+
+def prepare(
+    store: Path,
+    command: Sequence[str],
+    *,
+    seed: int | None = None,
+    deterministic: bool = False,
+    budget: int = DEFAULT_BUDGET,
+    view: View | None = None,
+) -> Run:
+    """Make the run folder. With a view, the recording will be write-protected."""
+    require_program(command, os.getcwd())
+    environment = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
+    if environment.get("PYTHONHASHSEED", "random") in ("random", ""):
+        # As random as Python's own choice, but a replay can make the same one.
+        environment["PYTHONHASHSEED"] = str(1 + secrets.randbelow(2**32 - 1))
+    run = new_run(store)
+    run.write_manifest(
+        {
+            "nanhunt": __version__,
+            "command": list(command),
+            "directory": os.getcwd(),
+            "started": time.time(),
+            "environment": environment,
+            "seed_option": seed,
+            "deterministic": deterministic,
+            "budget": budget,
+            "protected": view is not None,
+            "hidden": view.hidden if view else [],
+            "checkpoints": view.checkpoint_folders if view else [],
+            "exit_status": None,
+        }
+    )
+    return run
+
+
+def orders_for(run: Run, **more: Any) -> Orders:
+    manifest = run.manifest
+    return Orders(
+        run=str(run.folder.resolve()),
+        claims="",
+        seed=manifest["seed_option"],
+        deterministic=manifest["deterministic"],
+        budget=manifest["budget"],
+    )._replace(**more)
+
+
+def record(run: Run, *, output: int | None = None) -> int:
+    """The command's exit status, negative for a signal."""
+    with recording(run), scratch_folder() as claims:
+        orders = orders_for(run, claims=str(claims))
+        environment = os.environ | run.manifest["environment"] | orders.environment()
+        process = subprocess.Popen(
+            run.manifest["command"], env=environment, stdout=output, close_fds=False
+        )
+
+        def pass_on(number: int, _: object) -> None:
+            # A terminal sends Ctrl-C to the command itself.
+            if number != signal.SIGINT or not _in_foreground():
+                process.send_signal(number)
+
+        passed = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+        handlers = {number: signal.signal(number, pass_on) for number in passed}
+        try:
+            status = process.wait()
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+    _note_exit(run, status if status >= 0 else 128 - status)
+    return status
+
+
+def record_protected(
+    run: Run, session: Path, *, seconds: float | None = None, output: Any = None
+) -> None:
+    """Ends early at Ctrl-C or after `seconds`; what was recorded until then stands."""
+    view = View(run.manifest["hidden"], {}, run.manifest["checkpoints"])
+    orders = orders_for(run, stop_when_dead=True)
+    environment = run.manifest["environment"] | {"PYTHONUNBUFFERED": "1"}
+    output = output or sys.stderr.fileno()
+    launch = Launch(run, orders, view, session, output=output, environment=environment)
+    with recording(run), closing(launch):
+        try:
+            status = launch.process.wait(seconds)
+        except (subprocess.TimeoutExpired, KeyboardInterrupt):
+            status = 128 + signal.SIGINT
+    _note_exit(run, status)
+
+
+def require_batches(run: Run) -> None:
+    if run.manifest and run.tracks:
+        return
+    status, command = run.manifest.get("exit_status"), shlex.join(run.manifest["command"])
+    if status:
+        raise NanhuntError(
+            f"`{command}` failed with status {status} before it trained a batch, so there is no "
+            "numeric fault to find. Its own output says why it failed."
+        )
+    raise NanhuntError(
+        f"`{command}` never trained: no torch.optim optimizer took a step. If it resumes from "
+        "the checkpoints of a dead run, use `nanhunt hunt --checkpoints DIR -- COMMAND`. Python "
+        "must be 3.11 or newer, and started without -I, -E or -S."
+    )
+
+
+def _in_foreground() -> bool:
+    try:
+        with open("/dev/tty") as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _note_exit(run: Run, status: int) -> None:
+    try:
+        run.write_manifest(run.manifest | {"exit_status": status, "ended": time.time()})
+    except OSError:
+        # A full disk must not replace the command's own exit status.
+        return

@@ -1,0 +1,88 @@
+"""What the user should know about a recording and its replay, besides the verdict."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+
+from nanhunt.replay.attempts import Attempt
+from nanhunt.runs.frames import Document
+from nanhunt.runs.track import Track
+from nanhunt.timeline.harm import is_broken
+from nanhunt.units import count, number
+
+_NAMES = {"grad_norm": "gradient norm", "grad_max": "largest gradient", "param_norm": "weight norm"}
+_NAMES |= {"lr": "learning rate", "inputs": "hash of the inputs", "labels": "hash of the labels"}
+_CONDITIONS = ("versions", "hardware", "threads", "switches")
+
+
+def changed_sources(track: Track) -> list[str]:
+    changed = []
+    for name, digest in track.process["sources"].items():
+        now = None
+        with suppress(OSError):
+            now = xxhash.xxh3_64_hexdigest(Path(name).read_bytes())
+        if now != digest:
+            changed.append(os.path.relpath(name))
+    return changed
+
+
+def on_mismatch(attempt: Attempt, track: Track, process: Document) -> str:
+    if (found := attempt.mismatch) is None:
+        return f"By the {attempt.route} route, {attempt.problem}"
+    values = [v if isinstance(v, str) else number(v) for v in (found.recorded, found.replayed)]
+    return (
+        f"By the {attempt.route} route the replay first differs at batch {found.batch}: the "
+        f"{_NAMES.get(found.quantity, found.quantity)} was {values[0]} and is now {values[1]}. "
+        + _likeliest_reason(attempt, track, process)
+    )
+
+
+def _likeliest_reason(attempt: Attempt, track: Track, process: Document) -> str:
+    assert attempt.mismatch is not None
+    if changed := changed_sources(track):
+        return f"The likeliest reason is that {', '.join(changed)} changed."
+    for key in _CONDITIONS:
+        if process and process[key] != track.process[key]:
+            return f"The likeliest reason is other {key}: {track.process[key]} then, {process[key]} now."
+    if attempt.mismatch.quantity in ("inputs", "labels"):
+        return "The script got other data: its files changed, or it draws on a clock or on entropy."
+    if attempt.restart:
+        return "The script keeps state that a jump cannot restore, such as its own loop counter."
+    if attempt.mismatch.batch == 0:
+        return "The script starts from another state: a file that it loads has changed."
+    if (
+        track.process["device"].startswith("cuda")
+        and not track.process["switches"]["deterministic"]
+    ):
+        return "Nondeterministic kernels are the likeliest reason: try `record --deterministic`."
+    return (
+        "With the same data and state, that points to something outside the program: faulty "
+        "hardware, a race, or a file or clock that the script reads."
+    )
+
+
+def on_healthy_run(track: Track) -> list[str]:
+    broken = [row for row in track.rows if is_broken(row)]
+    if not broken:
+        return []
+    batches = ", ".join(str(row["batch"]) for row in broken[:8]) + (", ..." * (len(broken) > 8))
+    how = "were skipped" if all(row["skipped"] for row in broken) else "left no mark on the state"
+    amount = count(len(broken), "batch", "batches")
+    return [f"Non-finite values in {amount} ({batches}) did no lasting harm: they {how}."]
+
+
+def on_recording(track: Track, manifest: Document) -> list[str]:
+    notes, last = [], len(track.rows) - 1
+    if changed := changed_sources(track):
+        notes.append(f"The source has changed since the recording: {', '.join(changed)}.")
+    if reason := track.process.get("stopped"):
+        notes.append(f"The recording stopped after batch {last} while training went on ({reason}).")
+    elif track.process.get("cut_short"):
+        notes.append(f"The run was dead beyond doubt, so it was stopped after batch {last}.")
+    elif "ending" not in track.process or (manifest["exit_status"] or 0) > 128:
+        notes.append(f"The run was interrupted or is still going; its log ends at batch {last}.")
+    if track.process.get("compiled"):
+        notes.append("The script uses torch.compile; ops are traced in eager mode.")
+    return notes

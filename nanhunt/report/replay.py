@@ -1,0 +1,167 @@
+"""A diagnosis in the terminal: the verdict first, the next command last."""
+
+import math
+import shlex
+
+from nanhunt.replay.diagnosis import Diagnosis
+from nanhunt.report import verdict
+from nanhunt.report.replay_json import cascade, shown_path, source_line
+from nanhunt.report.terminal import Page
+from nanhunt.units import number
+
+_COLUMNS = {
+    "loss": ">loss",
+    "grad_norm": ">grad norm",
+    "grad_max": ">grad max",
+    "activation_max": ">activation",
+    "state_norm": ">momentum",
+    "param_norm": ">weights",
+}
+_MOST_LAYERS = 6
+_FIDELITY = {
+    "exact": "bit for bit",
+    "close": "within tolerance, not bit for bit",
+    "differs": "only in part",
+}
+
+
+def print_replay(found: Diagnosis) -> None:
+    page = Page()
+    print_verdict(page, found)
+    print_evidence(page, found)
+    print_next(page, *_next_step(found))
+
+
+def print_verdict(page: Page, found: Diagnosis) -> None:
+    colour = {"healthy": "green", "non_finite": "red", "diverged": "red"}
+    page.say(verdict.headline(found), f"bold {colour.get(found.verdict, 'yellow')}")
+    for sentence in filter(None, [verdict.when(found), verdict.where(found)]):
+        page.say(sentence)
+
+
+def print_evidence(page: Page, found: Diagnosis) -> None:
+    _print_cascade(page, found)
+    _print_origin(page, found)
+    _print_layers(page, found)
+    page.heading("How this was checked")
+    if attempt := found.attempt:
+        restart = attempt.restart
+        start = "the seed" if restart is None else f"the snapshot before batch {restart.batch}"
+        if restart and restart.checkpoint:
+            start = str(shown_path(found, restart.checkpoint))
+        page.say(
+            f"Batches {attempt.rows[0]['batch']} to {attempt.rows[-1]['batch']} of run "
+            f"{found.run.name} (seed {found.track.process['seed']}) were replayed from {start}, "
+            f"and match the log {_FIDELITY[attempt.fidelity]}.",
+            indent=2,
+        )
+    for note in found.notes:
+        page.say(note, indent=2)
+
+
+def print_next(page: Page, advice: str, command: str) -> None:
+    page.heading("Next")
+    page.say(advice, indent=2)
+    page.verbatim(command, "bold", indent=4)
+
+
+def resume_advice(found: Diagnosis) -> str:
+    if found.checkpoint is None:
+        return ""
+    return f"{shown_path(found, found.checkpoint)} is from before the trouble. "
+
+
+def _next_step(found: Diagnosis) -> tuple[str, str]:
+    name, command = shlex.quote(found.run.name), shlex.join(found.run.manifest["command"])
+    if found.verdict == "healthy":
+        return "Nothing needs fixing. To see the other recordings:", "nanhunt runs"
+    if found.verdict == "inconclusive":
+        return "To replay it to the end:", f"nanhunt replay {name}"
+    if found.verdict == "not_reproduced":
+        advice = "Check the hardware, then train again; a fault in the program would recur:"
+        return resume_advice(found) + advice, f"nanhunt record -- {command}"
+    return resume_advice(found) + "To test the cause and the fixes:", f"nanhunt hunt {name}"
+
+
+def _print_cascade(page: Page, found: Diagnosis) -> None:
+    if not (rows := cascade(found)):
+        return
+    page.heading("The cascade")
+    marks = {found.onset: ("onset", "yellow"), found.failing: ("failure", "red")}
+    cells, styles, previous = [], [], rows[0]["batch"]
+    for row in rows:
+        if row["batch"] > previous + 1:
+            cells.append(["...", *[""] * (len(_COLUMNS) + 1)])
+            styles.append("dim")
+        mark, style = marks.get(previous := row["batch"], ("", ""))
+        cells.append([str(previous), *(number(row.get(key)) for key in _COLUMNS), mark])
+        styles.append(style)
+    page.table([">batch", *_COLUMNS.values(), ""], cells, styles)
+
+
+def _print_origin(page: Page, found: Diagnosis) -> None:
+    origin = found.origin
+    if origin is None or not origin.get("file"):
+        return
+    page.heading(f"The origin: {verdict.place(found, origin)}")
+    if source := source_line(found, origin):
+        page.verbatim(source, "cyan", indent=4)
+    if operands := origin.get("operands"):
+        page.say()
+        columns = ["operand", "shape", ">largest"]
+        rows = [
+            [o["name"], "x".join(map(str, o["shape"])) or "scalar", number(o["abs_max"])]
+            for o in operands
+        ]
+        rows.append([f"{origin['dtype']} limit", "", number(origin["limit"])])
+        if any(operand["at"] is not None for operand in operands):
+            columns.append(">at the fault")
+            rows = [
+                [*row, number(o["at"]) if o else ""]
+                for row, o in zip(rows, [*operands, None], strict=True)
+            ]
+        page.table(columns, rows)
+    if origin.get("same_randomness") is False:
+        page.say("Found by fetching the sample again, with other random draws.", indent=2)
+    if len(origin["path"]) > 1:
+        page.say()
+        page.say("From there to the harm:", indent=2)
+        steps = [
+            [
+                step["phase"],
+                verdict.op_name(step["op"]),
+                step["module"] or "",
+                verdict.place(found, step),
+            ]
+            for step in origin["path"]
+        ]
+        page.table(["phase", "op", "module", "line"], steps)
+    page.say()
+    if anomaly := found.trace["anomaly"]:
+        blamed = f"{anomaly['node']} ({verdict.place(found, anomaly)})"
+        page.say(f"torch's detect_anomaly would have stopped at {blamed}.", indent=2)
+    else:
+        page.say("torch's detect_anomaly would have said nothing in this batch.", indent=2)
+
+
+def _print_layers(page: Page, found: Diagnosis) -> None:
+    layers = [layer for layer in found.layers if layer.ratio is not None]
+    broken = [layer for layer in layers if not math.isfinite(layer.norm)]
+    # When every gradient is lost, no layer stands out.
+    if len(broken) < len(layers):
+        page.heading(f"Gradients by layer at batch {found.onset}")
+        finite = sorted((la for la in layers if la not in broken), key=lambda la: -(la.ratio or 0))
+        shown = (broken + finite)[:_MOST_LAYERS]
+        rows = [
+            [
+                layer.name,
+                *map(number, (layer.norm, layer.rms, layer.max, layer.usual_norm, layer.ratio)),
+            ]
+            for layer in shown
+        ]
+        page.table(["parameter", ">norm", ">RMS", ">max", ">usual norm", ">times"], rows)
+        if len(layers) > len(shown):
+            page.say(f"The other {len(layers) - len(shown)} are in --json.", "dim", indent=2)
+    if vanishing := [layer.name for layer in found.layers if layer.vanishing]:
+        more = f" and {len(vanishing) - 4} more" * (len(vanishing) > 4)
+        page.say(f"Gradients vanish in {', '.join(vanishing[:4])}{more}.", indent=2)

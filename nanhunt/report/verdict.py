@@ -1,0 +1,127 @@
+"""A diagnosis in a few plain sentences."""
+
+import math
+
+from nanhunt.replay.diagnosis import Diagnosis
+from nanhunt.report.replay_json import shown_path
+from nanhunt.runs.frames import Document
+from nanhunt.units import count, number
+
+_PHASES = {
+    "forward": "in the forward pass",
+    "backward": "in the backward pass",
+    "optimizer": "in the optimizer's update",
+    "between": "between two updates",
+    "input": "in the dataset",
+}
+_HARMS = {"loss": "the loss", "gradients": "the gradients", "script": "a check in the script"}
+
+
+def batch_name(found: Diagnosis, batch: int) -> str:
+    step = found.track.step(batch)
+    return f"batch {batch}" + ("" if step in (None, batch) else f" (the script's step {step})")
+
+
+def op_name(op: str) -> str:
+    return ".".join(op.split(".")[:2])
+
+
+def listing(items: list[int], most: int = 8) -> str:
+    return ", ".join(map(str, items[:most])) + (
+        f" and {len(items) - most} more" * (len(items) > most)
+    )
+
+
+def headline(found: Diagnosis) -> str:
+    batches = count(len(found.track.rows), "batch", "batches")
+    onset = "" if found.onset is None else batch_name(found, found.onset)
+    if found.verdict == "healthy":
+        return f"This run is healthy: nothing did lasting harm in its {batches}."
+    if found.verdict == "diverged":
+        return f"This run diverged at {onset} and never recovered, though it stayed finite."
+    if found.verdict == "not_reproduced":
+        return f"This run broke at {onset}, but the same batch replays clean."
+    if found.verdict == "inconclusive":
+        return "No verdict yet." + (
+            f" Trouble begins at {onset}." if onset else " No trouble was seen."
+        )
+    assert found.failing is not None
+    return f"This run went non-finite at {batch_name(found, found.failing)}."
+
+
+def when(found: Diagnosis) -> str | None:
+    if found.onset is None or found.verdict == "not_reproduced":
+        return None
+    if found.onset == found.failing:
+        return "Nothing built up to it: the batches before look normal." if found.onset else None
+    before, at = found.row(max(found.onset - 1, 0)), found.row(found.onset)
+    changes = [
+        f"the {name} went from {number(before[key])} to {number(at[key])}"
+        for key, name in (("grad_norm", "gradient norm"), ("loss", "loss"))
+        if at[key] is not None and math.isfinite(at[key])
+    ]
+    began = f"The trouble began at {batch_name(found, found.onset)}"
+    return (
+        f"{began}: {' and '.join(changes)}, with everything still finite."
+        if changes
+        else f"{began}."
+    )
+
+
+def where(found: Diagnosis) -> str | None:
+    if (origin := found.origin) is None:
+        lost = found.verdict == "non_finite"
+        return "The replay did not fail in the same way, so no op can be named." if lost else None
+    rank = found.track.process["rank"]
+    return (
+        _birth(found, origin)
+        + ("" if rank is None else f" That was on rank {rank}.")
+        + _harm(origin)
+    )
+
+
+def place(found: Diagnosis, step: Document) -> str:
+    return (
+        f"{shown_path(found, step['file'])}:{step['line']}" if step.get("file") else "unknown line"
+    )
+
+
+def _birth(found: Diagnosis, origin: Document) -> str:
+    value = "NaN" if origin["value"] == "nan" else "Inf"
+    if origin["phase"] == "initial":
+        holder = origin["tensor"] or f"a tensor used at {place(found, origin)}"
+        return f"{value} was in {holder} before the first batch."
+    if origin["kind"] == "untraced":
+        return (
+            f"A {value} reached {place(found, origin)} that no torch op of this batch made: it came "
+            "from NumPy, a custom kernel, another process or an earlier batch."
+        )
+    text = ""
+    if origin["phase"] == "input":
+        text = f"The data of that batch holds {value}"
+        if samples := origin.get("samples"):
+            text += f", in sample{'s' * (len(samples) > 1)} {listing(samples)} of the dataset"
+        elif positions := origin.get("positions"):
+            text += f", at position{'s' * (len(positions) > 1)} {listing(positions)}"
+        if origin["op"] is None:
+            return f"{text}."
+        text += ". "
+    what = {
+        "overflow": f"overflowed {origin['dtype']}",
+        "invalid": f"was an invalid operation in {origin['dtype']}",
+        "uninitialised": "left memory uninitialised",
+    }[origin["kind"]]
+    op = op_name(origin["op"])
+    module = {None: "", "": f", in {origin['root']} itself"}.get(
+        origin["module"], f", in `{origin['module']}`"
+    )
+    return (
+        f"{text}The first harmful {value} was born {_PHASES[origin['phase']]}{module}: "
+        f"{'the gradient of ' * (origin['phase'] == 'backward')}{op} {what} at {place(found, origin)}."
+    )
+
+
+def _harm(origin: Document) -> str:
+    if origin["harm"] == "loss":
+        return ""
+    return f" From there it reached {_HARMS.get(origin['harm']) or origin['spoiled']}."

@@ -1,0 +1,61 @@
+"""A recorded run: its manifest and the tracks of its training processes."""
+
+from functools import cached_property
+from pathlib import Path
+
+from nanhunt.errors import NanhuntError
+from nanhunt.runs.frames import Document
+from nanhunt.runs.jsonfiles import read_document, read_lines, write_document
+from nanhunt.runs.track import Track
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.name = folder.name
+        self.files_file = folder / "files.jsonl"
+        self.originals = folder / "originals"
+        self.starts = folder / "starts"
+
+    @cached_property
+    def manifest(self) -> Document:
+        path = self.folder / MANIFEST
+        manifest = read_document(path)
+        version = manifest.get("format")
+        if isinstance(version, int) and version > FORMAT:
+            raise NanhuntError(
+                f"{self.folder} has run format {version}, and this nanhunt reads up to format "
+                f"{FORMAT}. Upgrade nanhunt to open it."
+            )
+        if version != FORMAT or not {"command", "directory"} <= manifest.keys():
+            raise NanhuntError(f"{path} is not a run's manifest. Record the run again.")
+        return manifest
+
+    def write_manifest(self, manifest: Document) -> None:
+        self.manifest = {"format": FORMAT} | manifest
+        write_document(self.folder / MANIFEST, self.manifest)
+
+    def track(self, name: str) -> Track:
+        return Track(self.folder / "tracks" / name)
+
+    @cached_property
+    def tracks(self) -> list[Track]:
+        """The processes that logged a batch, in the order in which they began to train."""
+        found = (Track(folder) for folder in self.folder.glob("tracks/*"))
+        logged = [t for t in found if t.log_file.exists() and t.log_file.stat().st_size]
+        return sorted(logged, key=lambda t: (t.process.get("rank") or 0, t.process["started"]))
+
+    @property
+    def seed(self) -> int | None:
+        return int(self.tracks[0].process["seed"]) if self.tracks else None
+
+    @property
+    def file_notes(self) -> list[Document]:
+        return read_lines(self.files_file)
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())

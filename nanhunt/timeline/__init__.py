@@ -1,0 +1,1 @@
+"""Metric series, and where in them the trouble began."""

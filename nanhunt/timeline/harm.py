@@ -1,0 +1,110 @@
+"""Read a batch log for lasting harm: whether there is any, where it struck, where it began."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nanhunt.runs.frames import Document
+from nanhunt.timeline.onset import final_excursion
+from nanhunt.timeline.watch import is_finite
+
+_LASTING_LOSSES = 3
+_LASTING_SKIPS = 20
+_COLLAPSE_WINDOW = 50
+
+
+@dataclass(frozen=True)
+class Harm:
+    verdict: str  # healthy, diverged or non_finite
+    onset: int | None = None
+    failing: int | None = None
+
+
+def is_broken(row: Document) -> bool:
+    return not (is_finite(row["loss"]) and is_finite(row["grad_norm"])) or bool(row.get("spoiled"))
+
+
+def is_routine_skip(row: Document) -> bool:
+    """A loss scaler that probes for the largest scale overflows now and then."""
+    scaled = row["loss_scale"] is not None and row["loss_scale"] >= 1
+    return scaled and row["skipped"] and is_finite(row["loss"]) and not row.get("spoiled")
+
+
+def assess(rows: list[Document]) -> Harm:
+    failing = _first_lasting_harm(rows)
+    if failing is not None:
+        return Harm("non_finite", onset_before(rows, failing), rows[failing]["batch"])
+    excursion = final_excursion(*series(rows))
+    if excursion and excursion.lasting:
+        return Harm("diverged", rows[excursion.start]["batch"])
+    return Harm("healthy")
+
+
+def onset_before(rows: list[Document], failing: int) -> int:
+    excursion = final_excursion(*series(rows[:failing]))
+    return int(rows[excursion.start if excursion else failing]["batch"])
+
+
+def series(rows: list[Document]) -> tuple[np.ndarray, np.ndarray]:
+    grad_norm, loss = (np.array([row[key] for row in rows], float) for key in ("grad_norm", "loss"))
+    return grad_norm, loss
+
+
+def start_of_breakage(rows: list[Document], end: int) -> int:
+    """The first of the unbroken stretch of broken rows that leads up to `end`."""
+    start = end
+    while start and is_broken(rows[start - 1]):
+        start -= 1
+    # A routine skip just before a real failure is no part of it.
+    real = (n for n in range(start, end + 1) if n < len(rows) and not is_routine_skip(rows[n]))
+    first = next(real, start)
+    return first if first - start < _LASTING_LOSSES else start
+
+
+def _first_lasting_harm(rows: list[Document]) -> int | None:
+    checked = [n for n, row in enumerate(rows) if "spoiled" in row]
+    if checked and rows[checked[-1]]["spoiled"]:
+        clean = max((n for n in checked if not rows[n]["spoiled"]), default=-1)
+        unchecked = range(clean + 1, len(rows))
+        first = next(n for n in unchecked if is_broken(rows[n]) and not is_routine_skip(rows[n]))
+        return start_of_breakage(rows, first)
+    end = len(rows)
+    gave_up = bool(rows and rows[-1].get("partial"))
+    if gave_up and not is_broken(rows[-1]):
+        end -= 1
+    if end and is_broken(rows[end - 1]):
+        start = start_of_breakage(rows, end - 1)
+        tail = rows[start:end]
+        lost_losses = sum(not is_finite(row["loss"]) for row in tail)
+        if not all(map(is_routine_skip, tail)) and (
+            gave_up
+            or len(tail) >= _LASTING_SKIPS
+            or lost_losses >= _LASTING_LOSSES
+            or final_excursion(*series(rows[:start]))
+        ):
+            return start
+    return _start_of_collapse(rows[:end]) or _start_of_idling(rows[:end])
+
+
+def _start_of_collapse(rows: list[Document]) -> int | None:
+    """A loss scale that has fallen below 1 and goes on falling."""
+    recent = rows[-_COLLAPSE_WINDOW:]
+    if not recent or (scale := recent[-1]["loss_scale"]) is None or scale >= 1:
+        return None
+    if scale > 1e-3 and sum(row["skipped"] for row in recent) < len(recent) / 2:
+        return None
+    start = len(rows) - 1
+    for n in range(start, 0, -1):
+        if start - n > _COLLAPSE_WINDOW and (rows[n]["loss_scale"] or 0) >= 1:
+            break
+        start = n if rows[n]["skipped"] else start
+    real = (n for n in range(start, len(rows)) if not is_finite(rows[n]["loss"]))
+    return next(real, start)
+
+
+def _start_of_idling(rows: list[Document]) -> int | None:
+    """A script that skips every batch before its backward pass, because its outputs are lost."""
+    start = len(rows)
+    while start and rows[start - 1]["skipped"] and not is_finite(rows[start - 1]["output_max"]):
+        start -= 1
+    return start if len(rows) - start >= _LASTING_SKIPS else None

@@ -1,0 +1,60 @@
+"""Notices trouble in a log as it is being written, so that the evidence can be kept."""
+
+import math
+import statistics
+from collections import deque
+
+from nanhunt.runs.frames import Document
+
+_HISTORY = 32
+_WARM_UP = 4
+_SUSPICIOUS_RISE = 8
+_CALM_AGAIN = 64
+_DETAIL_BATCHES = 32
+
+
+def is_finite(value: float | None) -> bool:
+    return value is None or math.isfinite(value)
+
+
+class Watch:
+    """Errs on the side of alarm: an alarm costs some disk, and gives no verdict."""
+
+    def __init__(self) -> None:
+        self.spoiled = False
+        self._norms: deque[float] = deque(maxlen=_HISTORY)
+        self._usual = math.inf
+        self._alarm: int | None = None
+        self._last_bad = -_CALM_AGAIN
+        self._broken_since: int | None = None
+
+    def see(self, row: Document) -> list[str]:
+        """The reasons, if any, to pin what precedes this batch."""
+        batch, norm, reasons = row["batch"], row["grad_norm"], []
+        if "spoiled" in row:
+            self.spoiled = row["spoiled"] is not None
+        routine_overflow = row["loss_scale"] is not None and row["loss_scale"] >= 1
+        lost = not is_finite(row["loss"]) or not (is_finite(norm) or routine_overflow)
+        if not (lost or self.spoiled):
+            self._broken_since = None
+        elif self._broken_since is None:
+            self._broken_since = batch
+            reasons.append("failure")
+        measured = norm is not None and math.isfinite(norm)
+        if self._broken_since is not None or (measured and norm > _SUSPICIOUS_RISE * self._usual):
+            if batch - self._last_bad >= _CALM_AGAIN:
+                self._alarm = batch
+                reasons.append("onset")
+            self._last_bad = batch
+        elif measured and norm > 0:
+            self._norms.append(norm)
+            if len(self._norms) >= _WARM_UP and batch % _WARM_UP == 0:
+                self._usual = statistics.median(self._norms)
+        return reasons
+
+    def wants_detail(self, batch: int) -> bool:
+        return self._alarm is not None and batch - self._alarm <= _DETAIL_BATCHES
+
+    def dead_for(self, batch: int) -> int:
+        """For how many batches the state has been non-finite without a break."""
+        return batch - self._broken_since if self.spoiled and self._broken_since is not None else 0
