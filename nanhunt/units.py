@@ -26,6 +26,15 @@ def count(amount: int, noun: str, plural: str = "") -> str:
     return f"{amount:,} {noun if amount == 1 else plural or noun + 's'}"
 
 
+def listing(items: list[int], most: int = 8) -> str:
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + rest
+
+
+def named(noun: str, items: list[int]) -> str:
+    return f"{noun}{'s' * (len(items) > 1)} {listing(items)}"
+
+
 def size(amount: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if amount < 1000:

@@ -1,31 +1,72 @@
 import sys
-import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from nanhunt.cli.options import Checkpoints, Json, MaxTime, deadline
+from nanhunt.errors import NanhuntError
 
 
 def hunt(
-    words: Annotated[list[str] | None, typer.Argument(metavar="[RUN | -- COMMAND...]")] = None,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[RUN | -- COMMAND...]", help="Default: the latest run."),
+    ] = None,
     checkpoints: Checkpoints = None,
     max_time: MaxTime = None,
+    seeds: Annotated[
+        str | None, typer.Option(metavar="A-B", help="Run the command for each {seed} in it.")
+    ] = None,
+    export: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write a reproducer and a bug report here.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """x"""
-    from nanhunt.replay import recording
-    from nanhunt.replay.protection import View
-    from nanhunt.replay.engine import Replay, Request
+    """Find the cause by experiment, and the fixes that work. Changes none of your files."""
+    from nanhunt.hunt import engine
+    from nanhunt.hunt import export as exporter
+    from nanhunt.hunt.seeds import parse_seeds, sweep
+    from nanhunt.replay.engine import Request
     from nanhunt.replay.launch import scratch_folder
-    from nanhunt.report.replay_json import replay_document
+    from nanhunt.report import hunt as report
+    from nanhunt.report.bug_report import bug_report
     from nanhunt.report.strict_json import print_json
     from nanhunt.report.terminal import notice, progress
     from nanhunt.runs.store import find_run, store_folder
+
+    words, store = words or [], store_folder()
+    command = words if "--" in sys.argv or len(words) > 1 else []
+    if "--" in sys.argv and words != sys.argv[sys.argv.index("--") + 1 :]:
+        raise NanhuntError("give a run or a command, not both: `nanhunt hunt -- python train.py`.")
+    if export:
+        exporter.require_empty(export)
+    request = Request(
+        checkpoints=checkpoints, deadline=deadline(max_time), keep_operands=bool(export)
+    )
+    swept = None
     with scratch_folder() as session:
-        run = recording.prepare(store_folder(), words, view=View())
-        recording.record_protected(run, session)
-        with progress() as show:
-            found = Replay(run, Request(), session, show, notice).diagnose()
-    print_json(replay_document(found))
+        if seeds is not None:
+            swept = sweep(
+                store, command, parse_seeds(seeds, command), request, session, notice, notice
+            )
+            if swept.hunted is None:
+                raise NanhuntError("the search was stopped before any seed had failed.")
+            found, findings = swept.hunted
+        else:
+            if command:
+                run = engine.record_for_hunt(store, command, request, session, notice)
+            else:
+                run = find_run(store, words[0] if words else None)
+            with progress() as show:
+                found, findings = engine.hunt(run, request, session, show, notice)
+    if export:
+        exporter.export(export, found, findings, bug_report(found, findings))
+        notice(f"wrote {', '.join(sorted(path.name for path in export.iterdir()))} to {export}")
+    if as_json:
+        print_json(report.sweep_document(swept) if swept else report.hunt_document(found, findings))
+    elif swept:
+        report.print_sweep(swept)
+    else:
+        report.print_hunt(found, findings)
     raise typer.Exit(found.exit_status)

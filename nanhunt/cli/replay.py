@@ -21,11 +21,20 @@ def replay(
     device: Annotated[str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N.")] = None,
     checkpoints: Checkpoints = None,
     max_time: MaxTime = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Experiment with lr, clip, momentum, ..."),
+    ] = None,
+    skip_batch: Annotated[
+        list[int] | None, typer.Option(metavar="N", help="Experiment without this batch.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Replay a recorded run: find the onset, and the op that first went non-finite."""
+    from nanhunt.hunt.own_experiment import parse_change, try_own
     from nanhunt.replay.engine import Replay, Request
     from nanhunt.replay.launch import scratch_folder
+    from nanhunt.report.hunt import outcome_document, print_experiment
     from nanhunt.report.replay import print_replay
     from nanhunt.report.replay_json import replay_document
     from nanhunt.report.strict_json import print_json
@@ -33,11 +42,19 @@ def replay(
     from nanhunt.runs.store import find_run, store_folder
 
     request = Request(from_batch, to_batch, device, checkpoints, deadline(max_time))
-    recorded = find_run(store_folder(), run, seed)
+    change = parse_change(settings or [], skip_batch or [])
+    recorded, outcome = find_run(store_folder(), run, seed), None
     with scratch_folder() as session, progress() as show:
-        found = Replay(recorded, request, session, show, notice).diagnose()
+        replayer = Replay(recorded, request, session, show, notice)
+        replayer.check_batches("--skip-batch", change.skip)
+        found = replayer.diagnose()
+        if change.label:
+            outcome = try_own(found, replayer.restarts, request, change, session, show)
     if as_json:
-        print_json(replay_document(found))
+        experiment = outcome and outcome_document(found, outcome)
+        print_json(replay_document(found) | {"experiment": experiment})
+    elif outcome:
+        print_experiment(found, outcome)
     else:
         print_replay(found)
     raise typer.Exit(found.exit_status)

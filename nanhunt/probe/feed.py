@@ -62,9 +62,8 @@ class Feed:
         """For a script on its own loader: the edited form of what it has just fetched."""
         for frame in self._edited.values():
             for recorded in frame["fetches"]:
-                place = recorded.get("place", {})
-                same_place = place.get("position") == fetch.place["position"]
-                if same_place and place.get("indices") == fetch.indices and not recorded["end"]:
+                same_place = recorded["place"] == fetch.place and not recorded["end"]
+                if same_place and recorded["indices"] == fetch.indices:
                     return dict(recorded)
         return None
 

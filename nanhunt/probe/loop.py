@@ -4,6 +4,7 @@ A batch ends at the first sign of the next one, so an EMA update, a scheduler st
 validation pass that follows the update still belongs to it.
 """
 
+import math
 import time
 from typing import Any
 
@@ -33,9 +34,6 @@ class Listener:
 
     def failed(self, error: Exception) -> None:
         raise NotImplementedError
-
-    def wants_state(self, batch: Batch) -> bool:
-        return batch.thorough
 
     def exited(self, ending: dict[str, Any]) -> None:
         pass
@@ -83,6 +81,8 @@ class Loop:
         self.counter: tuple[str, int] | None = None
         self.non_finite_at_start: dict[str, str] = {}
         self.ever_updated = False
+        # Where the script makes its optimizer, calls backward and steps, for advice on edits.
+        self.lines: dict[str, dict[str, Any]] = {}
         self._began = 0.0
         self._trains_in_eval_mode = False
         self._lead_in: States | None = None
@@ -105,6 +105,7 @@ class Loop:
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         self.census.add_optimizer(optimizer)
+        self._note_line("optimizer")
         if self.batch is None:
             self._lead_in = self.randomness.capture()
 
@@ -188,6 +189,7 @@ class Loop:
         if (batch := self.batch) is None:
             return
         self.census.pin()
+        self._note_line("backward")
         self.fetches.adopt(first_batch=not self.ever_updated)
         batch.fetched_until = self.fetches.count
         if batch.cleared and not batch.stepped:
@@ -262,6 +264,7 @@ class Loop:
         batch.settings[str(number)] = group_settings(optimizer)
         batch.updated |= updated
         self.ever_updated = True
+        self._note_line("step")
         if updated:
             self.listener.after_update(optimizer)
         self._mark(batch)
@@ -277,6 +280,15 @@ class Loop:
                     batch.fetched_until = self.fetches.count
                 self._close(batch, last=True)
         self.listener.exited(ending)
+
+    def _note_line(self, event: str) -> None:
+        if event not in self.lines:
+            self.lines[event] = dict(zip(("file", "line"), user_code.users_line(), strict=True))
+
+    def _lost_gradients(self, batch: Batch) -> bool:
+        """Known at once only on the CPU; elsewhere asking would make the host wait."""
+        on_cpu = all(device.type == "cpu" for device in self.devices)
+        return on_cpu and not all(math.isfinite(norm) for norm, _ in batch.gradient_sizes())
 
     def _is_training(self, module: nn.Module, weighty: bool) -> bool:
         if not self.grad_enabled or not self.census.optimizers:
@@ -350,7 +362,7 @@ class Loop:
         for number, optimizer in enumerate(self.census.optimizers):
             if str(number) not in batch.settings:
                 batch.settings[str(number)] = group_settings(optimizer)
-        if self.census.optimizers and (last or self.listener.wants_state(batch)):
+        if self.census.optimizers and (last or batch.thorough or self._lost_gradients(batch)):
             batch.state = StateReading(self.census)
         before, batch.weights_before = batch.weights_before, None
         after = None if before is None else weight_sample(self.trained)

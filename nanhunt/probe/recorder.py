@@ -1,6 +1,5 @@
 """Writes a training process's track as it goes."""
 
-import math
 import os
 import signal
 import sys
@@ -57,11 +56,6 @@ class Recorder(Listener):
         self._snapshot_planned = due and (small or time.monotonic() >= self._snapshot_due)
         sampled = (number + 1) % (8 if small else 16) == 0
         batch.thorough = sampled or (small and early) or self._watch.wants_detail(number)
-
-    def wants_state(self, batch: Batch) -> bool:
-        if batch.thorough or any(device.type == "cuda" for device in self._loop.devices):
-            return batch.thorough
-        return not all(math.isfinite(norm) for norm, _ in batch.gradient_sizes())
 
     def closed(self, batch: Batch, *, last: bool) -> None:
         self._in_flight.append((batch, Fence(self._loop.devices)))
@@ -129,7 +123,7 @@ class Recorder(Listener):
     def _write(self, batch: Batch) -> None:
         row, watch = batch.row(self._loop.non_finite_at_start), self._watch
         if batch.number == 0:
-            self._note_script_step(batch)
+            self._describe(lines=self._loop.lines, first_step=self._script_step(batch))
         self._stale_gradients = "stale_gradients" in row.get("mistakes", ())
         for reason in watch.see(row):
             self._retention.pin(reason, batch.number)
@@ -143,11 +137,11 @@ class Recorder(Listener):
             sys.stdout.flush()
             os.killpg(0, signal.SIGKILL)
 
-    def _note_script_step(self, batch: Batch) -> None:
+    def _script_step(self, batch: Batch) -> int | None:
         name, value = self._loop.counter or (None, None)
         # A variable called `step` often counts micro-batches or the turns of one optimizer.
-        if name and len(batch.settings) == 1 and (name != "step" or batch.backwards <= 1):
-            self._describe(first_step=value)
+        reliable = len(batch.settings) == 1 and (name != "step" or batch.backwards <= 1)
+        return value if reliable else None
 
     def _store(self, batch: Batch) -> None:
         data = frames.encode(batch.frame() | {"layers": batch.layers(self._positions)})

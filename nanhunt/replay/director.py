@@ -136,7 +136,9 @@ class Director:
             channel.write(frames.encode({"idle": True}))
 
     def _environment(self) -> dict[str, str]:
-        environment = dict(self._run.manifest["environment"])
+        # Threads that spin while they wait make a replay crawl on a machine that is busy training.
+        environment = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
+        environment |= self._run.manifest["environment"]
         # Which GPUs are free is a fact of today, not of the recording.
         environment.pop("CUDA_VISIBLE_DEVICES", None)
         device = self._device or self._tracks[0].process["device"]

@@ -1,12 +1,11 @@
 """Bracket the trouble in the log, replay it by the best route, and settle the verdict."""
 
-import os
 import shlex
 import signal
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nanhunt.audit import run_audit
 from nanhunt.errors import NanhuntError
 from nanhunt.replay import remarks
 from nanhunt.replay.attempts import Attempt, Progress, Window
@@ -15,6 +14,7 @@ from nanhunt.replay.director import Director, OutOfTime
 from nanhunt.replay.layers import gradients_at
 from nanhunt.replay.recording import require_batches
 from nanhunt.replay.restarts import Restart, Restarts
+from nanhunt.replay.resuming import latest_checkpoint
 from nanhunt.replay.suspects import choose_tracks
 from nanhunt.runs.run import Run
 from nanhunt.timeline.harm import onset_before
@@ -72,13 +72,18 @@ class Replay:
             found.notes += remarks.on_healthy_run(track)
         return found
 
-    def _check_request(self) -> None:
-        request, last = self._request, len(self._tracks[0].rows) - 1
-        for flag, batch in (("--from-batch", request.from_batch), ("--to-batch", request.to_batch)):
+    def check_batches(self, flag: str, batches: Iterable[int | None]) -> None:
+        last = len(self._tracks[0].rows) - 1
+        for batch in batches:
             if batch is not None and not 0 <= batch <= last:
                 raise NanhuntError(
                     f"{flag} {batch} is out of range: run {self._run.name} has batches 0 to {last}."
                 )
+
+    def _check_request(self) -> None:
+        request = self._request
+        self.check_batches("--from-batch", [request.from_batch])
+        self.check_batches("--to-batch", [request.to_batch])
         if request.to_batch is not None and (request.from_batch or 0) > request.to_batch:
             raise NanhuntError("--from-batch lies after --to-batch. Swap them, or leave one out.")
         kind, _, index = (request.device or "cpu").partition(":")
@@ -196,13 +201,19 @@ class Replay:
             found.verdict, found.onset = "inconclusive", found.onset if seen else None
             found.failing = None
             found.notes.append(f"The replay stopped at batch {window.last}, as --to-batch asked.")
-        elif found.verdict == "healthy" and found.track.process.get("stopped"):
+        elif found.verdict == "healthy" and self._is_unfinished():
             found.verdict = "inconclusive"
         elif found.onset is not None and attempt.mismatch and attempt.failing is None:
             rows = attempt.rows
             clean = onset_before([*rows, rows[-1]], len(rows)) == rows[-1]["batch"]
             if attempt.mismatch.batch >= found.onset and clean:
                 found.verdict = "not_reproduced"
+
+    def _is_unfinished(self) -> bool:
+        """Whether nanhunt, not the script, is why the log ends where it does."""
+        manifest = self._run.manifest
+        cut_off = manifest["protected"] and manifest["exit_status"] == 128 + signal.SIGINT
+        return bool(cut_off or self._tracks[0].process.get("stopped"))
 
     def _adopt_trace(self, attempt: Attempt) -> None:
         """Of a job's ranks, the one in which the value was born, not one that it was sent to."""
@@ -231,33 +242,11 @@ class Replay:
         )
 
     def _checkpoint_before(self, onset: int) -> Path | None:
-        given = [self._request.checkpoints] if self._request.checkpoints else []
-        if self._run.manifest["protected"]:
-            resumed = self._run.manifest.get("resumed_from")
-            return Path(resumed) if resumed else None
         attempt = self._found.attempt
-        if given and attempt and attempt.restart and attempt.restart.batch <= onset:
-            return attempt.restart.checkpoint or run_audit(given).last_healthy
-        return latest_checkpoint(self._found, onset)
-
-
-def latest_checkpoint(found: Diagnosis, batch: int) -> Path | None:
-    """The script's latest save from before `batch` that is still on disk as it was written."""
-    saves = (save for track in found.tracks for save in track.saves)
-    intact = [save for save in saves if save["batch"] <= batch and _is_unchanged(save)]
-    if found.run.manifest["protected"] or not intact:
-        return None
-    newest = max(save["batch"] for save in intact)
-    paths = {save["path"] for save in intact if save["batch"] == newest}
-    whole_folder = len(paths) > 1 and os.path.commonpath(paths) != found.run.manifest["directory"]
-    return Path(os.path.commonpath(paths) if whole_folder else min(paths))
-
-
-def _is_unchanged(save: dict[str, object]) -> bool:
-    try:
-        return os.stat(str(save["path"])).st_mtime_ns == save["modified"]
-    except OSError:
-        return False
+        restart = attempt and attempt.restart
+        # A checkpoint that was moved is still known by its content.
+        matched = restart.checkpoint if restart and restart.batch <= onset else None
+        return latest_checkpoint(self._found, onset) or matched
 
 
 def _merit(attempt: Attempt) -> tuple[bool, bool, int]:

@@ -45,7 +45,8 @@ def _likeliest_reason(attempt: Attempt, track: Track, process: Document) -> str:
         return f"The likeliest reason is that {', '.join(changed)} changed."
     for key in _CONDITIONS:
         if process and process[key] != track.process[key]:
-            return f"The likeliest reason is other {key}: {track.process[key]} then, {process[key]} now."
+            then, now = track.process[key], process[key]
+            return f"The likeliest reason is other {key}: {then} then, {now} now."
     if attempt.mismatch.quantity in ("inputs", "labels"):
         return "The script got other data: its files changed, or it draws on a clock or on entropy."
     if attempt.restart:

@@ -29,7 +29,7 @@ def print_replay(found: Diagnosis) -> None:
     page = Page()
     print_verdict(page, found)
     print_evidence(page, found)
-    print_next(page, *_next_step(found))
+    print_next(page, *next_step(found))
 
 
 def print_verdict(page: Page, found: Diagnosis) -> None:
@@ -71,7 +71,7 @@ def resume_advice(found: Diagnosis) -> str:
     return f"{shown_path(found, found.checkpoint)} is from before the trouble. "
 
 
-def _next_step(found: Diagnosis) -> tuple[str, str]:
+def next_step(found: Diagnosis) -> tuple[str, str]:
     name, command = shlex.quote(found.run.name), shlex.join(found.run.manifest["command"])
     if found.verdict == "healthy":
         return "Nothing needs fixing. To see the other recordings:", "nanhunt runs"

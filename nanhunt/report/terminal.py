@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -62,7 +61,11 @@ class Page:
         for position, row in enumerate(rows):
             style = styles[position] if styles else ""
             table.add_row(*(Text(printable(cell)) for cell in row), style=style)
-        self._screen.print(Padding(table, (0, 0, 0, 2), expand=False))
+        options = self._screen.options.update_width(self._screen.width - 2)
+        for segments in self._screen.render_lines(table, options, pad=False):
+            line = Text.assemble("  ", *((each.text, each.style or "") for each in segments))
+            line.rstrip()
+            self._screen.print(line, soft_wrap=True)
 
 
 def notice(text: str) -> None:

@@ -5,7 +5,7 @@ import math
 from nanhunt.replay.diagnosis import Diagnosis
 from nanhunt.report.replay_json import shown_path
 from nanhunt.runs.frames import Document
-from nanhunt.units import count, number
+from nanhunt.units import count, named, number
 
 _PHASES = {
     "forward": "in the forward pass",
@@ -24,12 +24,6 @@ def batch_name(found: Diagnosis, batch: int) -> str:
 
 def op_name(op: str) -> str:
     return ".".join(op.split(".")[:2])
-
-
-def listing(items: list[int], most: int = 8) -> str:
-    return ", ".join(map(str, items[:most])) + (
-        f" and {len(items) - most} more" * (len(items) > most)
-    )
 
 
 def headline(found: Diagnosis) -> str:
@@ -93,16 +87,16 @@ def _birth(found: Diagnosis, origin: Document) -> str:
         return f"{value} was in {holder} before the first batch."
     if origin["kind"] == "untraced":
         return (
-            f"A {value} reached {place(found, origin)} that no torch op of this batch made: it came "
-            "from NumPy, a custom kernel, another process or an earlier batch."
+            f"A {value} reached {place(found, origin)} that no torch op of this batch made: it "
+            "came from NumPy, a custom kernel, another process or an earlier batch."
         )
     text = ""
     if origin["phase"] == "input":
         text = f"The data of that batch holds {value}"
         if samples := origin.get("samples"):
-            text += f", in sample{'s' * (len(samples) > 1)} {listing(samples)} of the dataset"
+            text += f", in {named('sample', samples)} of the dataset"
         elif positions := origin.get("positions"):
-            text += f", at position{'s' * (len(positions) > 1)} {listing(positions)}"
+            text += f", at {named('position', positions)}"
         if origin["op"] is None:
             return f"{text}."
         text += ". "
@@ -111,13 +105,13 @@ def _birth(found: Diagnosis, origin: Document) -> str:
         "invalid": f"was an invalid operation in {origin['dtype']}",
         "uninitialised": "left memory uninitialised",
     }[origin["kind"]]
-    op = op_name(origin["op"])
+    op = "the gradient of " * (origin["phase"] == "backward") + op_name(origin["op"])
     module = {None: "", "": f", in {origin['root']} itself"}.get(
         origin["module"], f", in `{origin['module']}`"
     )
     return (
         f"{text}The first harmful {value} was born {_PHASES[origin['phase']]}{module}: "
-        f"{'the gradient of ' * (origin['phase'] == 'backward')}{op} {what} at {place(found, origin)}."
+        f"{op} {what} at {place(found, origin)}."
     )
 
 

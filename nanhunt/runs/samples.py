@@ -43,21 +43,21 @@ def numbers(leaf: Tree) -> NDArray[Any] | None:
     return values.reshape(leaf["shape"]) if values.dtype.kind in "biuf" else None
 
 
-def gather(tree: Tree, rows: list[int]) -> Tree:
-    """The same batch with sample `rows[i]` in place of sample i, so every shape stays valid."""
+def gather(tree: Tree, rows: list[int], size: int) -> Tree:
+    """The given rows of a batch of `size` samples."""
     if isinstance(tree, list):
-        if len(tree) == len(rows) and all(isinstance(item, str) for item in tree):
+        if len(tree) == size and all(isinstance(item, str) for item in tree):
             return [tree[row] for row in rows]
-        return [gather(item, rows) for item in tree]
+        return [gather(item, rows, size) for item in tree]
     if not isinstance(tree, dict):
         return tree
     if "class" in tree:
         key = next(key for key in ("items", "pairs", "fields") if key in tree)
         if key == "items":
-            return tree | {key: gather(tree[key], rows)}
-        return tree | {key: [[name, gather(item, rows)] for name, item in tree[key]]}
-    if not is_array(tree) or (axis := batch_axis(tree["shape"], len(rows))) is None:
+            return tree | {key: gather(tree[key], rows, size)}
+        return tree | {key: [[name, gather(item, rows, size)] for name, item in tree[key]]}
+    if not is_array(tree) or (axis := batch_axis(tree["shape"], size)) is None:
         return tree
     key = "tensor" if "tensor" in tree else "array"
-    cells = np.frombuffer(tree[key], np.uint8).reshape([*tree["shape"], -1])
-    return tree | {key: cells.take(rows, axis).tobytes()}
+    cells = np.frombuffer(tree[key], np.uint8).reshape([*tree["shape"], -1]).take(rows, axis)
+    return tree | {key: cells.tobytes(), "shape": list(cells.shape[:-1])}

@@ -14,8 +14,31 @@ from nanhunt.runs.frames import Document
 
 # Ops with a pole, an edge to their domain or an infinite slope.
 _SINGULAR = frozenset(
-    "acos acosh addcdiv asin atan2 atanh digamma div erfinv fmod lgamma linalg_vector_norm log "
-    "log10 log1p log2 logit reciprocal remainder rsqrt sqrt std xlogy".split()
+    [
+        "acos",
+        "acosh",
+        "addcdiv",
+        "asin",
+        "atan2",
+        "atanh",
+        "digamma",
+        "div",
+        "erfinv",
+        "fmod",
+        "lgamma",
+        "linalg_vector_norm",
+        "log",
+        "log10",
+        "log1p",
+        "log2",
+        "logit",
+        "reciprocal",
+        "remainder",
+        "rsqrt",
+        "sqrt",
+        "std",
+        "xlogy",
+    ]
 )
 _PATH_STEPS = 6
 _FRAME = re.compile(r'File "(.*)", line (\d+)')

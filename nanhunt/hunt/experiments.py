@@ -1,0 +1,78 @@
+"""What an experiment changes, and how its result is judged."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+
+from nanhunt.runs.frames import Document
+from nanhunt.timeline.harm import is_broken, is_routine_skip
+
+_BASELINE_BATCHES = 16
+_ENDING_BATCHES = 20
+_BROKEN_IN_A_ROW = 3
+_EXPLOSION = 1e6
+
+
+@dataclass(frozen=True)
+class Change:
+    label: str
+    # For the player: see `probe.changes`.
+    settings: Document = field(default_factory=dict)
+    # Dataset indices to take out wherever they occur.
+    samples: tuple[int, ...] = ()
+    # Positions to take out of the onset's batch, for data that has no indices.
+    positions: tuple[int, ...] = ()
+    skip: tuple[int, ...] = ()
+    # What to write, and where: a key of the process's `lines`, or `origin`.
+    advice: str = ""
+    line: str | None = None
+
+
+@dataclass
+class Outcome:
+    change: Change
+    first: int
+    # None if the experiment could not be carried out.
+    survived: bool | None = None
+    # Counted from the onset.
+    batches: int = 0
+    loss: float | None = None
+    remark: str = ""
+    losses: list[float | None] = field(default_factory=list)
+
+
+class Judge:
+    """A run survives if it stays sound and still learns."""
+
+    def __init__(self, rows: list[Document], onset: int) -> None:
+        self._initial = _level(rows[: min(4, onset)])
+        self._before = _level(rows[max(onset - _BASELINE_BATCHES, 0) : onset])
+
+    def death(self, rows: list[Document]) -> str | None:
+        """Why there is no point in going on after the last of these rows."""
+        row, recent = rows[-1], rows[-_BROKEN_IN_A_ROW:]
+        lost = [is_broken(each) and not is_routine_skip(each) for each in recent]
+        if row.get("spoiled") or (len(lost) == _BROKEN_IN_A_ROW and all(lost)):
+            return f"non-finite at {recent[lost.index(True)]['batch']}"
+        usual = max(abs(self._initial or 0), abs(self._before or 0))
+        if usual and row["loss"] is not None and _EXPLOSION * usual < abs(row["loss"]) < math.inf:
+            return f"blew up at {row['batch']}"
+        return None
+
+    def final_loss(self, rows: list[Document]) -> float | None:
+        return _level(rows[-_ENDING_BATCHES:])
+
+    def still_learns(self, rows: list[Document]) -> bool:
+        ending, final = rows[-_ENDING_BATCHES:], self.final_loss(rows)
+        if final is None or sum(row["skipped"] for row in ending) > len(ending) / 2:
+            return False
+        if self._before is None or self._initial is None:
+            return final < (_level(rows[:4]) or math.inf)
+        # It may give back a little of what it had learned, since losses are noisy.
+        learned = max(self._initial - self._before, 0)
+        return final <= self._before + max(learned / 4, abs(self._before) / 10)
+
+
+def _level(rows: list[Document]) -> float | None:
+    losses = [row["loss"] for row in rows if row["loss"] is not None and math.isfinite(row["loss"])]
+    return statistics.median(losses) if losses else None

@@ -1,0 +1,130 @@
+"""The causes that fit what was measured, likeliest first, each with the changes that test it."""
+
+from dataclasses import dataclass, field
+
+from nanhunt.hunt import remedies
+from nanhunt.hunt.experiments import Change
+from nanhunt.hunt.guilt import Guilt
+from nanhunt.hunt.lab import Lab
+from nanhunt.hunt.mistakes import share_of_batches
+from nanhunt.runs.frames import Document
+from nanhunt.units import listing, number
+
+_SMALL_DTYPES = ("float16", "bfloat16")
+
+
+@dataclass
+class Hypothesis:
+    kind: str
+    explanation: str
+    # If one of these saves the run, the hypothesis holds.
+    tests: list[Change]
+    # Whether the measurements alone make it worth naming when no test succeeds.
+    measured: bool = False
+    # Changes that a rival explanation would favour, tried for comparison.
+    rivals: list[Change] = field(default_factory=list)
+
+
+def hypotheses(lab: Lab, guilt: Guilt) -> list[Hypothesis]:
+    origin = lab.found.origin or {}
+    dropping = [remedies.drop(guilt, lab.onset)] if guilt.positions else []
+    built_up = lab.found.failing is None or lab.onset < lab.failure
+    calming = remedies.lower_rates(lab) + remedies.less_momentum(lab) + remedies.clipping(lab)
+    wider = remedies.wider_dtype(origin)
+    found = []
+    if origin.get("phase") == "initial":
+        text = f"{origin['tensor'] or 'The state'} was non-finite before training began."
+        found.append(Hypothesis("bad_init", text, remedies.reinitialise(origin), measured=True))
+    if guilt.data_is_wrong:
+        rivals = calming + wider if built_up else remedies.clipping(lab)[:1]
+        rivals += remedies.safe_form(origin)
+        found.append(Hypothesis("bad_sample", describe_samples(guilt), dropping, True, rivals))
+    if built_up and share_of_batches(lab.track.rows[1 : lab.failure], "stale_gradients") > 0.5:
+        text = "The gradients are never cleared, so each update applies the sum of all so far."
+        found.append(
+            Hypothesis("stale_gradients", text, [remedies.CLEAR_GRADIENTS], True, calming[:1])
+        )
+    if origin.get("phase") == "optimizer" and not built_up:
+        text = "The optimizer's own arithmetic failed on a finite loss and finite gradients."
+        tests = [*remedies.larger_eps(lab), remedies.RESET_OPTIMIZER]
+        found.append(Hypothesis("optimizer_state", text, tests, rivals=wider))
+    singular = origin.get("kind") == "invalid" or remedies.op_stem(origin) in ("exp", "expm1")
+    if singular and not built_up and origin["phase"] in ("forward", "backward", "between"):
+        tests, rivals = remedies.safe_form(origin) + dropping, remedies.clipping(lab)[:1] + wider
+        found.append(Hypothesis("singular_op", _describe_op(origin), tests, True, rivals))
+    if not built_up and (gain := remedies.amplifiers(lab.found.trace)):
+        tests = remedies.tame(gain[0]) + dropping
+        rivals = remedies.clipping(lab)[:1] + wider
+        found.append(Hypothesis("amplification", _describe_gain(*gain), tests, True, rivals))
+    if origin.get("dtype") in _SMALL_DTYPES or (wider and not built_up):
+        text = (
+            f"{origin['dtype']} cannot hold this computation (its limit is "
+            f"{number(origin['limit'])}); in a wider dtype the failure is gone, not just later."
+        )
+        found.append(Hypothesis("precision", text, wider, rivals=remedies.clipping(lab)[:1]))
+    if built_up or (origin.get("kind") == "overflow" and _last_update(lab) > 1):
+        found.append(Hypothesis("unstable_update", _describe_updates(lab), calming, rivals=wider))
+    if singular and built_up and (tests := remedies.safe_form(origin)):
+        found.append(Hypothesis("singular_op", _describe_op(origin), tests))
+    return found
+
+
+def describe_samples(guilt: Guilt) -> str:
+    names = guilt.samples or guilt.positions
+    subject = "Sample" if guilt.samples else "The sample at position"
+    oddities = sorted(guilt.oddities.values(), key=lambda oddity: not oddity.wrong)
+    text = oddities[0].text if oddities else "is within the range of the others"
+    if len(names) == 1:
+        return f"{subject} {names[0]} {text}."
+    subject = "Samples" if guilt.samples else "The samples at positions"
+    return f"{subject} {listing(names)} are needed for the fault; the first {text}."
+
+
+def _describe_op(origin: Document) -> str:
+    op = remedies.op_stem(origin)
+    values = [number(o["at"]) for o in origin.get("operands", []) if o["at"] is not None]
+    if origin["phase"] == "backward":
+        return f"The slope of {op} is infinite or undefined at the value that it got."
+    if values and op == "div":
+        return f"The division is {' / '.join(values)}."
+    if values:
+        return f"{op} has no finite {origin['dtype']} value at {', '.join(values)}."
+    masked = any(operand["min"] == float("-inf") for operand in origin.get("operands", []))
+    return f"{op} is undefined for its operand" + (
+        ", in which a whole row is -inf." if masked else "."
+    )
+
+
+def _describe_gain(norms: dict[str, float], gain: float, stages: int) -> str:
+    largest = sorted(norms, key=lambda name: -norms[name])[:3]
+    weights = ", ".join(f"{name} {number(norms[name])}" for name in largest)
+    stage = "time step" if len(norms) == 1 else "layer"
+    return (
+        f"Values grow inside one pass, {number(gain)} times a {stage} over {stages:,} {stage}s. "
+        f"Spectral norms: {weights}."
+    )
+
+
+def _last_update(lab: Lab) -> float:
+    return float(lab.found.row(max(lab.failure - 1, 0)).get("update_ratio") or 0)
+
+
+def _describe_updates(lab: Lab) -> str:
+    last = lab.failure - 1 if lab.found.failing else lab.onset + 2
+    before, after = (
+        lab.found.row(min(max(n, 0), len(lab.track.rows) - 1)) for n in (lab.onset - 2, last)
+    )
+    figures = [
+        ("lr", "the rate"),
+        ("update_ratio", "the update-to-weight ratio"),
+        ("state_norm", "the momentum"),
+    ]
+    moves = [
+        f"{name} went from {number(before[key])} to {number(after[key])}"
+        for key, name in figures
+        if before.get(key) and after.get(key) and before[key] != after[key]
+    ]
+    detail = (
+        f" From batch {before['batch']} to {after['batch']}, {', '.join(moves)}." if moves else ""
+    )
+    return f"The updates are too large for this model, and each makes the next larger.{detail}"

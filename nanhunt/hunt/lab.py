@@ -1,0 +1,191 @@
+"""Runs experiments: rewinds one launched script, and launches again only when it must."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from nanhunt.hunt import batches
+from nanhunt.hunt.experiments import Change, Judge, Outcome
+from nanhunt.probe.legs import Leg
+from nanhunt.replay.attempts import Progress
+from nanhunt.replay.diagnosis import Diagnosis
+from nanhunt.replay.director import Director, PlayerFault
+from nanhunt.replay.restarts import Restart, Restarts
+from nanhunt.runs.frames import Document
+from nanhunt.timeline.harm import is_broken
+
+PAST_THE_FAILURE = 100
+UNCHANGED = Change("change nothing")
+_RUN_UP = 16
+_HEALTHY_POOL = 64
+
+
+class Lab:
+    def __init__(
+        self,
+        found: Diagnosis,
+        restarts: Restarts,
+        session: Path,
+        progress: Progress,
+        deadline: float | None = None,
+        first: int | None = None,
+    ) -> None:
+        self.found, self.track = found, found.track
+        self._session, self._progress, self._deadline = session, progress, deadline
+        last = len(self.track.rows) - 1
+        self.onset = last if found.onset is None else found.onset
+        self.failure = self.onset if found.failing is None else found.failing
+        self.horizon = self.failure + PAST_THE_FAILURE
+        self.judge = Judge(self.track.rows, self.onset)
+        self.frame = cache(self.track.batch)
+        wanted = [first] if first is not None else [max(self.onset - _RUN_UP, 0), self.onset]
+        starts = (restarts.before(batch, through=self.failure) for batch in wanted)
+        # None: every experiment is a launch of its own, on the script's own data.
+        self.start: Restart | None = next(filter(None, starts), None)
+        self._at_onset: Restart | None = None
+        self._director = self._new_director()
+        self._earlier_launches = 0
+        self.healthy = self._healthy_batches()
+        self.recycled = False
+
+    @property
+    def launches(self) -> int:
+        return self._earlier_launches + self._director.launches
+
+    def close(self) -> None:
+        self._director.close()
+
+    def reproduce(self) -> Outcome:
+        """The control of every experiment. If rewinding loses the failure, use the seed."""
+        control = self.run(UNCHANGED)
+        if control.survived is not False and self.start is not None:
+            self.close()
+            self._earlier_launches, self.start, self._at_onset = self.launches, None, None
+            self._director = self._new_director()
+            control = self.run(UNCHANGED)
+        return control
+
+    def run(self, change: Change, *, since: int | None = None) -> Outcome:
+        """Apply the change from batch `since`, and train to the horizon."""
+        self._progress(f"experiment: {change.label}")
+        data_only = not change.settings and change != UNCHANGED and not change.skip
+        start = (data_only and self._at_onset) or self.start
+        leg = self._leg(start, change)
+        leg.changes_from = leg.first if since is None else since
+        outcome, rows = Outcome(change, leg.changes_from), []
+        try:
+            for row in self._play(leg):
+                rows.append(row)
+                if change == UNCHANGED and start and row["batch"] == self.onset - 1:
+                    stash = self._director.stash(self._session / f"onset-{self.found.run.name}")
+                    self._at_onset = Restart(self.onset, stash) if stash else None
+                if death := self.judge.death(rows):
+                    outcome.survived, outcome.remark = False, death
+                if death or row["batch"] >= self.horizon:
+                    break
+        except PlayerFault as fault:
+            outcome.remark = f"could not be tried: {str(fault).splitlines()[-1]}"
+        outcome.losses = [None] * leg.first + [row["loss"] for row in rows]
+        if rows:
+            outcome.batches = max(rows[-1]["batch"] - self.onset, 0)
+        if not outcome.remark:
+            self._judge_ending(outcome, rows)
+        return outcome
+
+    def try_batch(self, frame: Document, *, early: bool = False) -> Document | None:
+        """One batch, on the state at the onset or on the earlier one. None if the script dies."""
+        start = self.start if early or not self._at_onset else self._at_onset
+        assert start is not None
+        order = [self.onset] * 3
+        leg = Leg(
+            start.batch, start.order, order, order, {self.track.name: {str(start.batch): frame}}
+        )
+        row = next(self._director.play(leg), [None])[0]
+        return None if row is None or row.get("partial") else row
+
+    @property
+    def can_try_batches(self) -> bool:
+        return bool(self._at_onset or (self.start and self.start.batch == self.onset))
+
+    def _judge_ending(self, outcome: Outcome, rows: list[Document]) -> None:
+        last = rows[-1]["batch"] if rows else -1
+        if rows and (rows[-1].get("partial") or is_broken(rows[-1])) and last < self.horizon:
+            numeric = last >= self.onset or is_broken(rows[-1])
+            outcome.survived = False if numeric else None
+            outcome.remark = f"the script stopped at {last}"
+        elif last <= self.failure:
+            outcome.remark = "could not be tried: the script ended too early"
+        else:
+            outcome.loss = self.judge.final_loss(rows)
+            outcome.survived = self.judge.still_learns(rows)
+            outcome.remark = "" if outcome.survived else "finite, but no longer learning"
+
+    def _play(self, leg: Leg) -> Iterator[Document]:
+        """When the script's loop runs out, carry the state over to a new launch."""
+        while True:
+            row = None
+            for row, *_ in self._director.play(leg):
+                yield row
+                if self._director.exhausted:
+                    break
+            if row is None or row.get("partial") or not (leg.restart and self._director.exhausted):
+                return
+            if (stash := self._director.stash(self._session / "carried")) is None:
+                return
+            done = row["batch"] + 1 - leg.first
+            order, settings = leg.order[done:], leg.settings[done:]
+            leg = replace(
+                leg, first=row["batch"] + 1, restart=stash, order=order, settings=settings
+            )
+
+    def _leg(self, start: Restart | None, change: Change) -> Leg:
+        first = start.batch if start else 0
+        leg = Leg(first, start.order if start else None, changes=change.settings)
+        recorded = [n for n in range(first, self.horizon + 3) if self._is_whole(n)]
+        if start:
+            usable = self.healthy or recorded
+            order = [n for n in recorded if n not in change.skip]
+            self.recycled |= len(order) < self.horizon - first
+            leg.order = order + [
+                usable[n % len(usable)] for n in range(self.horizon + 3 - first - len(order))
+            ]
+            # Past the log's end a schedule may have decayed to nothing, which would cure anything.
+            held = self.failure if self.found.failing is not None else recorded[-1]
+            leg.settings = recorded + [held] * (len(leg.order) - len(recorded))
+        numbered = enumerate(leg.order, first) if start else ((n, n) for n in recorded)
+        edits = {str(at): self._edit(source, change, live=not start) for at, source in numbered}
+        leg.edited = {self.track.name: {at: frame for at, frame in edits.items() if frame}}
+        return leg
+
+    def _edit(self, number: int, change: Change, *, live: bool) -> Document | None:
+        if not (change.samples or change.positions or change.skip):
+            return None
+        frame = self.frame(number)
+        everything = set(range(batches.size(frame)))
+        out = {
+            at for at, index in enumerate(batches.indices(frame) or []) if index in change.samples
+        }
+        out |= set(change.positions) if number == self.onset else set()
+        if (out and out >= everything) or (live and number in change.skip):
+            other = next((n for n in self.healthy if n not in change.skip), None)
+            return None if other is None else batches.with_data_of(frame, self.frame(other))
+        return batches.keeping(frame, everything - out) if out else None
+
+    def _is_whole(self, number: int) -> bool:
+        return all(number in track.kept for track in self.found.tracks) and number < len(
+            self.track.rows
+        )
+
+    def _healthy_batches(self) -> list[int]:
+        """Kept batches from before the trouble; if there are none, from after it."""
+        earlier = range(max(self.onset - _HEALTHY_POOL, 1), self.onset)
+        pool = [n for n in earlier if self._is_whole(n) and not is_broken(self.track.rows[n])]
+        later = range(self.failure + 1, self.failure + _HEALTHY_POOL)
+        return pool if len(pool) >= 4 else pool + [n for n in later if self._is_whole(n)]
+
+    def _new_director(self) -> Director:
+        found, endless = self.found, self.start is not None
+        return Director(
+            found.run, found.tracks, self._session, deadline=self._deadline, endless=endless
+        )

@@ -1,0 +1,29 @@
+"""Mistakes in the training loop that a recording shows, whether or not they were the cause."""
+
+from nanhunt.runs.frames import Document
+
+_MISTAKES = {
+    "clip_before_unscale": "Gradients are clipped while they still carry the loss scale: call "
+    "scaler.unscale_(optimizer) first.",
+    "clip_before_backward": "Gradients are clipped before backward or after the step, where that "
+    "does nothing.",
+    "summed_accumulation": "Each micro-batch's mean loss goes to backward undivided, so "
+    "accumulation multiplies the gradient.",
+    "stale_gradients": "Gradients are not cleared between batches.",
+}
+_FEWEST_BATCHES = 20
+
+
+def share_of_batches(rows: list[Document], mistake: str) -> float:
+    return sum(mistake in row.get("mistakes", ()) for row in rows) / max(len(rows), 1)
+
+
+def loop_mistakes(rows: list[Document]) -> dict[str, str]:
+    found = {name: text for name, text in _MISTAKES.items() if share_of_batches(rows, name) > 0.5}
+    clipped = sum(row["clipped"] for row in rows) / max(len(rows), 1)
+    if len(rows) >= _FEWEST_BATCHES and clipped > 0.9:
+        found["always_clipped"] = (
+            f"Clipping fires on {clipped:.0%} of the batches, so it sets the step size instead of "
+            "catching spikes."
+        )
+    return found

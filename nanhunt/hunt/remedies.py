@@ -1,0 +1,186 @@
+"""The changes that are worth trying, each with the edit that it stands for."""
+
+import math
+import statistics
+from collections import Counter
+from itertools import pairwise
+
+from nanhunt.hunt.experiments import Change
+from nanhunt.hunt.guilt import Guilt
+from nanhunt.hunt.lab import Lab
+from nanhunt.runs.frames import Document
+from nanhunt.units import named, number
+
+SAFE_FORMS = {
+    **dict.fromkeys(["log", "log2", "log10"], "clamp the operand: x.clamp(min=1e-6).log()"),
+    **dict.fromkeys(["sqrt", "rsqrt", "pow"], "keep the operand off zero: x.clamp(min=1e-6)"),
+    **dict.fromkeys(["acos", "asin", "atanh"], "keep the operand inside: x.clamp(-1+1e-6, 1-1e-6)"),
+    **dict.fromkeys(["softmax", "log_softmax"], "mask with torch.finfo(x.dtype).min, not -inf"),
+    **dict.fromkeys(["exp", "expm1"], "bound the exponent: x.clamp(max=20).exp()"),
+    **dict.fromkeys(["div", "reciprocal"], "guard the divisor: d.masked_fill(d == 0, 1)"),
+    "log1p": "keep the operand above -1: x.clamp(min=-1+1e-6)",
+}
+_LARGE_GAIN = 1e4
+_FEWEST_STAGES = 4
+
+CLEAR_GRADIENTS = Change(
+    "clear the gradients each batch",
+    {"clear_gradients": True},
+    advice="call optimizer.zero_grad() before backward",
+    line="backward",
+)
+RESET_OPTIMIZER = Change(
+    "reset the optimizer's state",
+    {"reset_optimizer": True},
+    advice="do not load the optimizer's state",
+    line="optimizer",
+)
+
+
+def op_stem(origin: Document) -> str:
+    return str(origin["op"]).split(".")[1].strip("_") if origin.get("op") else ""
+
+
+def drop(guilt: Guilt, batch: int) -> Change:
+    advice = "repair or filter the data"
+    if guilt.samples:
+        advice = f"repair or filter {named('sample', guilt.samples)} of the dataset"
+        return Change(
+            f"drop {named('sample', guilt.samples)}", samples=tuple(guilt.samples), advice=advice
+        )
+    label = f"drop {named('position', guilt.positions)} of batch {batch}"
+    return Change(label, positions=tuple(guilt.positions), advice=advice)
+
+
+def clipping(lab: Lab) -> list[Change]:
+    """At the top of the healthy norms, and at their middle."""
+    norms = [lab.track.rows[n]["grad_norm"] for n in lab.healthy if n < lab.onset]
+    norms = sorted(norm for norm in norms if norm and math.isfinite(norm))
+    limits = [norms[int(0.95 * (len(norms) - 1))], statistics.median(norms)] if norms else []
+    return [
+        Change(
+            f"clip the gradient norm at {limit:g}",
+            {"clip": limit},
+            advice=f"call clip_grad_norm_(model.parameters(), {limit:g}) before the step",
+            line="step",
+        )
+        for limit in dict.fromkeys(float(f"{limit:.2g}") for limit in limits)
+    ]
+
+
+def lower_rates(lab: Lab) -> list[Change]:
+    rates = [row["lr"] for row in lab.track.rows[: lab.failure + 2] if row["lr"]]
+    changes = []
+    # The rate at which the run last did well, if it has been raised since.
+    calm = rates[max(lab.onset - 16, 0)] if len(rates) > lab.onset else None
+    if calm and max(rates[lab.onset - 1 :]) > 1.2 * calm:
+        advice = f"let the schedule peak at {number(calm)}"
+        changes.append(
+            Change(
+                f"cap the rate at {number(calm)}", {"lr_cap": calm}, advice=advice, line="optimizer"
+            )
+        )
+    for factor in (0.3, 0.1):
+        advice = f"multiply lr by {factor}"
+        changes.append(
+            Change(
+                f"lower the rate to {factor} times",
+                {"lr_scale": factor},
+                advice=advice,
+                line="optimizer",
+            )
+        )
+    return changes
+
+
+def less_momentum(lab: Lab) -> list[Change]:
+    momentum = _setting(lab, "momentum")
+    if not momentum:
+        return []
+    lower = 0.9 if momentum > 0.95 else 0.5 if momentum > 0.6 else 0.0
+    advice = f"set momentum={lower}"
+    return [
+        Change(f"lower momentum to {lower}", {"momentum": lower}, advice=advice, line="optimizer")
+    ]
+
+
+def larger_eps(lab: Lab) -> list[Change]:
+    eps = _setting(lab, "eps")
+    if eps is None:
+        return []
+    larger = max(1e-4, 100 * eps)
+    return [
+        Change(
+            f"raise eps to {larger:g}",
+            {"eps": larger},
+            advice=f"set eps={larger:g}",
+            line="optimizer",
+        )
+    ]
+
+
+def wider_dtype(origin: Document) -> list[Change]:
+    wide = {"float16": "float32", "bfloat16": "float32", "float32": "float64"}.get(
+        origin.get("dtype", "")
+    )
+    if wide is None:
+        return []
+    advice = f"compute this in {wide}, not {origin['dtype']}"
+    return [Change(f"compute in {wide}", {"dtype": wide}, advice=advice, line="origin")]
+
+
+def safe_form(origin: Document) -> list[Change]:
+    if (op := op_stem(origin)) not in SAFE_FORMS or origin["phase"] not in ("forward", "backward"):
+        return []
+    site = {"op": op, "file": origin["file"], "line": origin["line"]}
+    return [
+        Change(
+            f"use the safe form of {op}", {"safe_op": site}, advice=SAFE_FORMS[op], line="origin"
+        )
+    ]
+
+
+def reinitialise(origin: Document) -> list[Change]:
+    if not (name := origin.get("tensor")):
+        return []
+    advice = f"initialise {name}, or load a sound checkpoint"
+    return [Change(f"zero the bad values of {name}", {"reinitialise": [name]}, advice=advice)]
+
+
+def amplifiers(trace: Document) -> tuple[dict[str, float], float, int] | None:
+    """The spectral norms behind growth inside one pass, the gain per stage, and the stages."""
+    growth = [(name, size) for name, size in trace.get("growth", []) if size > 0]
+    if not growth:
+        return None
+    name, uses = Counter(name for name, _ in growth).most_common(1)[0]
+    if uses >= _FEWEST_STAGES:
+        # Through time: follow the recurrent weight whose output grows most.
+        ends = dict(growth)
+        repeated = [each for each, n in Counter(n for n, _ in growth).items() if n >= uses - 1]
+        name = max(repeated, key=lambda each: ends[each])
+        growth = [(each, size) for each, size in growth if each == name]
+    sizes = [size for _, size in growth]
+    gains = [after / before for before, after in pairwise(sizes)]
+    total = sizes[-1] / sizes[0]
+    if len(sizes) < _FEWEST_STAGES or total < _LARGE_GAIN or max(gains) > total**0.5:
+        return None
+    norms = {
+        name: trace["spectral_norms"][name] for name, _ in growth if name in trace["spectral_norms"]
+    }
+    return norms, total ** (1 / len(gains)), len(gains)
+
+
+def tame(spectral_norms: dict[str, float]) -> list[Change]:
+    factors = {name: 0.9 / norm for name, norm in spectral_norms.items() if norm > 1}
+    advice = "bound the gain: a smaller initialisation, normalisation, or a saturating activation"
+    label = "scale those weights to a spectral norm of 0.9"
+    return (
+        [Change(label, {"scale_weights": factors}, advice=advice, line="origin")] if factors else []
+    )
+
+
+def _setting(lab: Lab, key: str) -> float | None:
+    if lab.onset not in lab.track.kept:
+        return None
+    groups = (group for groups in lab.frame(lab.onset)["settings"].values() for group in groups)
+    return max((group[key] for group in groups if key in group), default=None)

@@ -1,0 +1,180 @@
+"""Test the hypotheses in turn, against controls, and find how late the best fix can come."""
+
+from dataclasses import dataclass, field, replace
+
+from nanhunt.hunt import batches, remedies
+from nanhunt.hunt.experiments import Change, Outcome
+from nanhunt.hunt.guilt import Guilt, find_guilt, norms_of
+from nanhunt.hunt.hypotheses import Hypothesis, describe_samples, hypotheses
+from nanhunt.hunt.lab import PAST_THE_FAILURE, Lab
+from nanhunt.replay.director import OutOfTime
+from nanhunt.units import count
+
+# Past this many launches, experiments that cannot change the cause are left out.
+_SPARE_LAUNCHES = 6
+
+
+@dataclass
+class Findings:
+    kind: str = "unknown"
+    evidence: str = "suspected"
+    explanation: str = "No experiment established a cause."
+    samples: list[int] | None = None
+    positions: list[int] | None = None
+    observations: list[str] = field(default_factory=list)
+    controls: list[Outcome] = field(default_factory=list)
+    # The best first.
+    fixes: list[Outcome] = field(default_factory=list)
+    point_of_no_return: int | None = None
+    complete: bool = False
+
+    @property
+    def best(self) -> Outcome | None:
+        return next((fix for fix in self.fixes if fix.survived), None)
+
+
+class Search:
+    def __init__(self, lab: Lab) -> None:
+        self._lab, self._findings = lab, Findings()
+
+    def run(self) -> Findings:
+        findings = self._findings
+        try:
+            self._search()
+            findings.complete = True
+        except (OutOfTime, KeyboardInterrupt):
+            findings.observations.append("The search was stopped early; this is what is known.")
+        finally:
+            self._lab.close()
+        findings.fixes.sort(key=lambda fix: {True: 0, False: 1, None: 2}[fix.survived])
+        return findings
+
+    def _search(self) -> None:
+        lab, findings = self._lab, self._findings
+        control = lab.reproduce()
+        findings.controls.append(control)
+        guilt = find_guilt(lab)
+        findings.observations += guilt.observations
+        candidates = hypotheses(lab, guilt)
+        if suspected := next((each for each in candidates if each.measured), None):
+            self._conclude(suspected, guilt, involved=guilt.data_is_wrong)
+        if control.survived is not False:
+            findings.observations.append(
+                "The unchanged run did not fail again, so no fix can be tested."
+            )
+            findings.fixes += [
+                Outcome(change, 0) for change in (suspected.tests if suspected else [])
+            ]
+            return
+        involved = bool(guilt.positions) and self._data_is_involved(guilt)
+        upheld = next((each for each in candidates if any(map(self._saves, each.tests))), None)
+        if upheld is not None:
+            self._conclude(upheld, guilt, involved=involved or upheld.kind == "bad_sample")
+            findings.fixes.sort(key=lambda fix: fix.change not in upheld.tests[:1])
+            if self._controls_agree(upheld, involved):
+                findings.evidence = "tested"
+            self._compare(upheld.tests + upheld.rivals)
+            self._find_point_of_no_return()
+        self._note_method()
+
+    def _conclude(self, hypothesis: Hypothesis, guilt: Guilt, *, involved: bool) -> None:
+        findings = self._findings
+        findings.kind, findings.explanation = hypothesis.kind, hypothesis.explanation
+        findings.samples = guilt.samples if involved else None
+        findings.positions = guilt.positions if involved else None
+        if involved and hypothesis.kind != "bad_sample":
+            findings.explanation += f" Legitimate data sets it off. {describe_samples(guilt)}"
+
+    def _saves(self, change: Change) -> bool:
+        fixes = self._findings.fixes
+        if change not in [fix.change for fix in fixes]:
+            fixes.append(self._lab.run(change))
+        return any(fix.survived for fix in fixes if fix.change == change)
+
+    def _data_is_involved(self, guilt: Guilt) -> bool:
+        """Without the guilty samples the run survives, and without as many others it does not."""
+        lab = self._lab
+        if not self._saves(remedies.drop(guilt, lab.onset)) and not self._saves_without_alike(
+            guilt
+        ):
+            return False
+        others = [n for n in range(batches.size(lab.frame(lab.onset))) if n not in guilt.positions]
+        chosen = tuple(others[: len(guilt.positions)])
+        label = f"drop {count(len(chosen), 'innocent sample')} instead"
+        placebo = Change(label, positions=chosen) if chosen else self._skip_innocent_batch()
+        self._findings.controls.append(control := lab.run(placebo))
+        return control.survived is False
+
+    def _saves_without_alike(self, guilt: Guilt) -> bool:
+        """A dataset with one wrong sample often has more, which strike later."""
+        lab = self._lab
+        if not (guilt.data_is_wrong and guilt.samples):
+            return False
+        norms, alike = norms_of(lab), set(guilt.samples)
+        for number in range(lab.onset, lab.horizon + 1):
+            if number in lab.track.kept and (indices := batches.indices(lab.frame(number))):
+                oddities = norms.oddities(lab.frame(number))
+                alike |= {indices[position] for position in oddities if oddities[position].wrong}
+        if len(alike) == len(guilt.samples):
+            return False
+        guilt.samples = sorted(alike)
+        return self._saves(remedies.drop(guilt, lab.onset))
+
+    def _skip_innocent_batch(self) -> Change:
+        batch = max(self._lab.onset - 4, 0)
+        return Change(f"skip innocent batch {batch} instead", skip=(batch,))
+
+    def _controls_agree(self, hypothesis: Hypothesis, involved: bool) -> bool:
+        lab, findings = self._lab, self._findings
+        winner = next(
+            fix for fix in findings.fixes if fix.survived and fix.change in hypothesis.tests
+        )
+        if winner.batches < lab.failure - lab.onset + PAST_THE_FAILURE:
+            findings.observations.append("The script ended too soon after the failure to be sure.")
+            return False
+        if not winner.change.settings:
+            return involved
+        if hypothesis.kind == "unstable_update" and lab.onset > 4:
+            # Divergence is chaotic: if any small nudge saves the run, survival proves nothing.
+            findings.controls.append(placebo := lab.run(self._skip_innocent_batch()))
+            return placebo.survived is False
+        return True
+
+    def _compare(self, changes: list[Change]) -> None:
+        for change in changes:
+            if self._can_spare():
+                self._saves(change)
+            elif change not in [fix.change for fix in self._findings.fixes]:
+                self._findings.fixes.append(Outcome(change, 0))
+
+    def _can_spare(self) -> bool:
+        return self._lab.start is not None and self._lab.launches < _SPARE_LAUNCHES
+
+    def _find_point_of_no_return(self) -> None:
+        lab, best = self._lab, self._findings.best
+        assert best is not None
+        if not best.change.settings:
+            # The samples were taken out from the onset on, and after it there is nothing to drop.
+            self._findings.point_of_no_return = lab.onset
+            return
+        saved, lost = best.first, lab.failure + (1 if lab.found.failing is not None else 16)
+        guess = lab.onset
+        while lost - saved > 1:
+            if not self._can_spare():
+                return
+            middle = guess if saved < guess < lost else (saved + lost) // 2
+            later = replace(best.change, label=f"{best.change.label}, from batch {middle}")
+            saved, lost = (
+                (middle, lost) if lab.run(later, since=middle).survived else (saved, middle)
+            )
+        self._findings.point_of_no_return = saved
+
+    def _note_method(self) -> None:
+        lab, notes = self._lab, self._findings.observations
+        if lab.start is None:
+            notes.append("Only the seed route works here, so fewer experiments were run.")
+        else:
+            notes.append(
+                f"Experiments ran from batch {lab.start.batch} to batch {lab.horizon}"
+                + (", on recycled healthy batches past the log's end." if lab.recycled else ".")
+            )

@@ -1,0 +1,87 @@
+"""Is it the seed? Record the command under many, and try the best fix on each that fails."""
+
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nanhunt.errors import NanhuntError
+from nanhunt.hunt.engine import hunt, record_for_hunt
+from nanhunt.hunt.lab import Lab
+from nanhunt.hunt.own_experiment import try_change
+from nanhunt.hunt.search import Findings
+from nanhunt.replay.attempts import Progress
+from nanhunt.replay.diagnosis import Diagnosis
+from nanhunt.replay.director import OutOfTime
+from nanhunt.replay.engine import Request
+from nanhunt.replay.restarts import Restarts
+from nanhunt.replay.suspects import choose_tracks
+
+_MOST_SEEDS = 1000
+
+
+@dataclass
+class SeedResult:
+    seed: int
+    run: str
+    verdict: str
+    onset: int | None
+    failing: int | None
+    saved: bool | None = None
+
+
+@dataclass
+class Sweep:
+    results: list[SeedResult] = field(default_factory=list)
+    # The full hunt of the first run that failed; if none did, of the last.
+    hunted: tuple[Diagnosis, Findings | None] | None = None
+
+
+def parse_seeds(text: str, command: Sequence[str]) -> list[int]:
+    if not any("{seed}" in word for word in command):
+        raise NanhuntError("--seeds needs {seed} in the command: -- python train.py --seed {seed}")
+    spans = [re.fullmatch(r"\s*(\d+)(?:-(\d+))?\s*", part) for part in text.split(",")]
+    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) for span in spans if span]
+    if not all(spans) or not all(0 < each.stop - each.start <= _MOST_SEEDS for each in ranges):
+        raise NanhuntError(f"--seeds {text} is not understood. Write it like 40-49 or 1,5,7.")
+    return list(dict.fromkeys(seed for each in ranges for seed in each))
+
+
+def sweep(
+    store: Path,
+    command: Sequence[str],
+    seeds: list[int],
+    request: Request,
+    session: Path,
+    progress: Progress,
+    announce: Progress,
+) -> Sweep:
+    done = Sweep()
+    try:
+        for seed in seeds:
+            if request.deadline and time.monotonic() > request.deadline:
+                raise OutOfTime
+            progress(f"recording seed {seed}")
+            words = [word.replace("{seed}", str(seed)) for word in command]
+            run = record_for_hunt(store, words, request, session, announce)
+            tracks, harm = choose_tracks(run)
+            found = Diagnosis(run, tracks, harm.verdict, harm.onset, harm.failing)
+            unexplained = run.manifest["exit_status"] and harm.verdict == "healthy"
+            first_failure = done.hunted is None and (harm.onset is not None or seed == seeds[-1])
+            if first_failure or unexplained:
+                hunted = hunt(run, request, session, progress, announce)
+                found, done.hunted = hunted[0], done.hunted or hunted
+            result = SeedResult(seed, run.name, found.verdict, found.onset, found.failing)
+            done.results.append(result)
+            best = done.hunted and done.hunted[1] and done.hunted[1].best
+            if best and done.hunted and done.hunted[0] is found:
+                result.saved = True
+            elif best and found.onset is not None:
+                lab = Lab(
+                    found, Restarts(tracks, session, None), session, progress, request.deadline
+                )
+                result.saved = try_change(lab, best.change, None).survived
+    except (OutOfTime, KeyboardInterrupt):
+        announce(f"stopped after {len(done.results)} of {len(seeds)} seeds.")
+    return done
