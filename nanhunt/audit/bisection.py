@@ -1,6 +1,7 @@
 """Find where a long series goes bad while reading few of its checkpoints."""
 
 import bisect
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -13,6 +14,7 @@ from nanhunt.checkpoints import Checkpoint, names
 from nanhunt.checkpoints.reading import open_checkpoint
 
 Judge = Callable[[Sequence[Scanned]], list[Finding]]
+_BLOWN_UP = 100.0
 
 
 def bisect_series(
@@ -32,6 +34,10 @@ def _ordered(group: list[Checkpoint]) -> list[Checkpoint]:
     by_path = {one.path: one for one in group}
     outlines = [outline(one, open_checkpoint(one)) for one in group]
     return [by_path[one.path] for one in in_training_order(outlines)]
+
+
+def _momentum(checkpoint: Scanned) -> float:
+    return math.hypot(*(r.figures.l2 or 0 for r in checkpoint.tensors if r.role == "momentum"))
 
 
 def _bisect(
@@ -55,7 +61,11 @@ def _bisect(
     last = len(series) - 1
     if not broken(last):
         return list(seen.values())
-    start = end = bisect.bisect_left(range(last), True, key=broken)
+    end = bisect.bisect_left(range(last), True, key=broken)
+    # A run can blow up and stay finite for many saves before it breaks a rule by itself.
+    if end > WINDOW and (limit := _BLOWN_UP * _momentum(at(1))) and _momentum(at(end - 1)) > limit:
+        end = bisect.bisect_left(range(end), True, key=lambda index: _momentum(at(index)) > limit)
+    start = end
     # Warnings lead into the error, and growth only shows against the checkpoints before it.
     for _ in range(len(series).bit_length()):
         stretch = [at(index) for index in range(max(start - WINDOW, 0), end + 1)]

@@ -15,6 +15,7 @@ from nanhunt.audit.series_rules import History
 from nanhunt.audit.settings import Settings, load_settings
 from nanhunt.audit.value_rules import check_alone
 from nanhunt.checkpoints import Checkpoint, names
+from nanhunt.checkpoints.contents import Problem
 from nanhunt.checkpoints.discovery import Search, search
 from nanhunt.errors import NanhuntError
 from nanhunt.tensors.scan import hash_of_named
@@ -46,7 +47,7 @@ def run_audit(
     else:
         scanned = [read(checkpoint) for checkpoint in found.checkpoints]
     skipped = len(found.checkpoints) - len(scanned)
-    scanned = [one for one in scanned if one.tensors or one.problems]
+    scanned = _without_bystanders(scanned)
     _require_something_read(paths, found, scanned)
     series = into_series(scanned)
     for checkpoint in scanned:  # only now, so that names do not outrank what is stored
@@ -83,6 +84,17 @@ def _reader(
     return read
 
 
+def _without_bystanders(scanned: list[Scanned]) -> list[Scanned]:
+    """A file with no tensors is no checkpoint, unless it is named as one of a series."""
+    series = {names.series_key(one.path) for one in scanned if one.tensors}
+    for one in scanned:
+        if not (one.tensors or one.problems) and names.series_key(one.path) in series:
+            one.problems.append(
+                Problem("damage", "it holds no tensors, unlike others of its series")
+            )
+    return [one for one in scanned if one.tensors or one.problems]
+
+
 def _require_something_read(paths: Sequence[Path], found: Search, scanned: list[Scanned]) -> None:
     problems = [(one.path, problem) for one in scanned for problem in one.problems]
     if any(one.tensors for one in scanned) or any(p.kind == "damage" for _, p in problems):
@@ -100,14 +112,16 @@ def _require_something_read(paths: Sequence[Path], found: Search, scanned: list[
 
 
 def _judge(series: Sequence[Scanned], settings: Settings) -> Iterator[Finding]:
-    history, last = History(settings), None
+    history, last, grown = History(settings), None, False
     for checkpoint in series:
-        if last is not None and checkpoint.position != last + 1:
+        # Much can change across what bisection skipped, but a blow-up is still one.
+        if last is not None and checkpoint.position != last + 1 and not grown:
             history = History(settings)
         last = checkpoint.position
         yield from check_alone(checkpoint, settings)
-        if len(series) > 1:
-            yield from history.check(checkpoint)
+        findings = list(history.check(checkpoint)) if len(series) > 1 else []
+        grown = any(finding.rule == "growth" for finding in findings)
+        yield from findings
 
 
 def _kept(findings: list[Finding], settings: Settings) -> list[Finding]:

@@ -13,9 +13,10 @@ from nanhunt.tensors.lazy import Shape
 _COPY = re.compile(r"(^|[._])(ema|swa|teacher|averaged?)([._]|$)")
 _HOLDER = re.compile(r"^((model|state_dict|model_state_dict|model_state|module|net|_orig_mod)\.)+")
 _NAMED_STATE = re.compile(r"(?:^|\.)state\.(.*[^\d.].*)\.\w+$")
+_MEGATRON_STATE = re.compile(r"(?:^|\.)optimizer\.state\.exp_avg(?:_sq)?\.(.+)")
 _FLAT = re.compile(
-    r"zero_pp_rank_(\d+)_mp_rank_00_optim_states\..*"
-    r"(?:single_partition_of_fp32_groups\.(\d+)|\.state\.(\d+)\.\w+)$"
+    r"zero_pp_rank_(\d{1,6})_mp_rank_00_optim_states\..*"
+    r"(single_partition_of_fp32_groups|fp32_flat_groups|state)\.(\d{1,6})(\.\w+)?$"
 )
 _STATE_ROLES = ("momentum", "second_moment", "optimizer")
 
@@ -30,10 +31,10 @@ def name_parameters(records: Sequence[TensorRecord], contents: Contents) -> None
     for record in records:
         if record.role in _STATE_ROLES:
             states[record.name.rpartition(".")[0]].append(record)
-            if named := _NAMED_STATE.search(record.name):
+            if named := _MEGATRON_STATE.search(record.name) or _NAMED_STATE.search(record.name):
                 record.parameter = bare(named[1])
     if contents.flat_groups:
-        _name_flat(records, contents.flat_groups)
+        _name_flat(records, contents.flat_groups, contents.data_parallel_ranks)
     if contents.flat_groups or not states:
         return
     model = [
@@ -96,20 +97,27 @@ def _match(shapes: Iterable[tuple[str, Shape]], model: Iterable[TensorRecord]) -
     return names
 
 
-def _name_flat(records: Sequence[TensorRecord], groups: FlatGroups) -> None:
-    """ZeRO stages 1 and 2 cut each group's parameters, end to end, into one slice a rank.
+def _name_flat(records: Sequence[TensorRecord], groups: FlatGroups, ranks: int) -> None:
+    """A DeepSpeed slice spans many parameters: name that of its first non-finite value.
 
-    A slice spans many parameters; the one named is that of its first non-finite value.
+    ZeRO stages 1 and 2 lay a group's parameters end to end and give each rank a slice. Stage 3
+    gives each rank a slice of every parameter, and lays those end to end.
     """
-    slices = [(match, r) for r in records if (match := _FLAT.search(r.name))]
-    lengths = {(int(match[2]), int(match[1])): r.elements for match, r in slices if match[2]}
-    for match, record in slices:
-        rank, group = int(match[1]), int(match[2] or match[3])
+    slices = [(int(m[1]), m[2], int(m[3]), r) for r in records if (m := _FLAT.search(r.name))]
+    lengths = {(rank, group): r.elements for rank, kind, group, r in slices if kind != "state"}
+    stage_3 = any(kind == "fp32_flat_groups" for _, kind, _, _ in slices)
+    for rank, _, group, record in slices:
         first = record.figures.first_nan if record.figures.nan else record.figures.first_inf
-        before = [(group, earlier) for earlier in range(min(rank, len(lengths)) + 1)]
-        if first is None or group >= len(groups.sizes) or not set(before) <= set(lengths):
+        if first is None or record.elements != lengths.get((rank, group)):
             continue
-        position = first + sum(lengths[key] for key in before[:-1])
-        sizes = groups.sizes[group]
-        ends = zip(sizes, itertools.accumulate(sizes.values()), strict=True)
-        record.parameter = next((name for name, end in ends if position < end), None)
+        if stage_3 and ranks > 0:
+            before = [(rank, earlier) for earlier in range(group)]
+            sizes = {name: -(-n // ranks) for each in groups.sizes for name, n in each.items()}
+        elif not stage_3 and group < len(groups.sizes):
+            before, sizes = [(earlier, group) for earlier in range(rank)], groups.sizes[group]
+        else:
+            continue
+        if all(key in lengths for key in before):
+            position = first + sum(lengths[key] for key in before)
+            ends = zip(sizes, itertools.accumulate(sizes.values()), strict=True)
+            record.parameter = next((name for name, end in ends if position < end), None)

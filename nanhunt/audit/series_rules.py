@@ -20,6 +20,9 @@ _ORDINARY_RMS = {"matrix": 0.02, "vector": 0.1}
 # The root of a second moment rises for its first thousand steps, and one layer's momentum
 # swings further than the whole model's.
 _LOOSER = {"second_moment": 3.0, "one_layer": 5.0}
+# A jump that holds steady is a new normal up to this many thresholds. Beyond, the run has blown
+# up and stayed there.
+_NEW_LEVEL = 3.0
 _COLLAPSE = 1e-6
 
 
@@ -43,7 +46,8 @@ class _Level:
         baseline = max((*self.normal, floor))
         if settled and baseline and size > factor * baseline:
             self.suspect = (*self.suspect[-2:], size)
-            if len(self.suspect) < 3 or max(self.suspect) > 2 * min(self.suspect):
+            steady = len(self.suspect) == 3 and max(self.suspect) <= 2 * min(self.suspect)
+            if not steady or size > _NEW_LEVEL * factor * baseline:
                 return size / (self.normal[-1] or baseline)
         self.normal, self.suspect = (*self.normal[1 - WINDOW :], size), ()
         return None

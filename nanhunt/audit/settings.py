@@ -67,6 +67,7 @@ class Settings:
         ignore: Iterable[str] = (),
         thresholds: Mapping[str, Any] | None = None,
     ) -> "Settings":
+        fail_on = None if fail_on is None else str(fail_on).strip().lower()
         if fail_on not in (None, "error", "warning"):
             raise NanhuntError(f"fail-on is {fail_on!r}. Use error or warning.")
         ignore = [ignore] if isinstance(ignore, str) else ignore

@@ -93,7 +93,7 @@ def _float8_values(name: str) -> Array:
     steps = 2 ** (7 - exponent_bits)
     exponent, fraction = np.divmod(codes & 0x7F, steps)
     size = ((exponent > 0) + fraction / steps) * 2.0 ** (np.maximum(exponent, 1) - bias)
-    values = np.where(codes < 128, size, -size).astype(np.float32)
+    values: Array = np.where(codes < 128, size, -size).astype(np.float32)
     values[list(nans)] = np.nan
     if infinity:
         values[[infinity, infinity | 0x80]] = np.inf, -np.inf

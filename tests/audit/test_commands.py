@@ -200,6 +200,14 @@ def test_bisection_agrees_with_a_full_audit_and_reads_few(tmp_path, onset):
     assert len(quick.checkpoints) == 128 - quick.skipped <= 15
 
 
+def test_bisection_sees_a_long_finite_blow_up(tmp_path):
+    sizes = [*[1.0] * 20, *[1e5] * 90, *[NAN] * 18]
+    save_series(tmp_path, [weights(n, exp_avg=torch.tensor([s])) for n, s in enumerate(sizes)])
+    result = audit_checkpoints(tmp_path, bisect=True)
+    assert (result.last_healthy.name, result.first_bad.name) == ("step_19.pt", "step_20.pt")
+    assert len(result.checkpoints) <= 21
+
+
 def test_diff_across_formats(tmp_path):
     state = weights(count=torch.tensor([2**62]))
     save(tmp_path / "a.pt", {"model": state})

@@ -177,6 +177,26 @@ def test_deepspeed_layout(tmp_path):
     assert messages(tmp_path / "global_step5") == [f"the shard {name} is missing"]
 
 
+def test_deepspeed_stage_3_layout(tmp_path):
+    shapes = {name: tensor.shape for name, tensor in weights().items()}
+    for rank in range(2):
+        halves = {name: tensor.flatten().chunk(2)[rank] for name, tensor in weights().items()}
+        halves["a.bias"][0] = NAN if rank else 0
+        files = {
+            "model": {
+                "module": {"a.weight": torch.zeros(0)},
+                "param_shapes": [shapes],
+                "dp_world_size": 2,
+            },
+            "optim": {
+                "optimizer_state_dict": {"fp32_flat_groups": [torch.cat([*halves.values()])]}
+            },
+        }
+        for kind, state in files.items():
+            save(tmp_path / f"tag/zero_pp_rank_{rank}_mp_rank_00_{kind}_states.pt", state)
+    assert [finding.parameter for finding in audit_checkpoints(tmp_path).findings] == ["a.bias"]
+
+
 def test_megatron_layout(tmp_path):
     for step in (900, 1000):
         for rank in range(3):
@@ -187,6 +207,8 @@ def test_megatron_layout(tmp_path):
     assert found(tmp_path) == [("nan", "error", "mp_rank_01.model_optim_rng.model.a.bias")]
     shutil.rmtree(tmp_path / "iter_0000900/mp_rank_01")
     assert found(tmp_path / "iter_0000900") == [("damage", "error", None)]
+    save(tmp_path / "iter_0001100/common.pt", {"iteration": 1100})  # as far as the save got
+    assert summary(tmp_path)[-1] == ("iter_0001100", 1100, "error")
 
 
 SHARDED_SAVE = """
@@ -232,6 +254,10 @@ def test_optimizer_state_in_a_distributed_checkpoint(tmp_path):
     dcp.save({"model": model_state, "optim": optimizer_state}, checkpoint_id=tmp_path / "step-3")
     assert summary(tmp_path) == [("step-3", 3, "error")]
     assert [finding.parameter for finding in audit_checkpoints(tmp_path).findings] == ["2.bias"]
+    as_megatron = {"optimizer.state.exp_avg.decoder.fc.weight": torch.tensor([NAN])}
+    dcp.save(as_megatron, checkpoint_id=tmp_path / "iter_0000001")
+    (finding,) = audit_checkpoints(tmp_path / "iter_0000001").findings
+    assert finding.parameter == "decoder.fc.weight"
 
 
 @pytest.mark.parametrize(

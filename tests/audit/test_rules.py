@@ -177,7 +177,8 @@ def statuses(path):
     ("name", "factors", "expected"),
     [
         ("b.weight", [1, 1, 1, 50, 1, 1], "ooowoo"),
-        ("b.weight", [1, 1, 50, 50, 50, 50], "oowwoo"),  # a new level, in the end
+        ("b.weight", [1, 1, 20, 20, 20, 20], "oowwoo"),  # a new level, in the end
+        ("opt.state.0.exp_avg", [1, 1, 1e5, 1e5, 1e5, 1e5], "oowwww"),
         ("b.weight", [1, 1, 1, 1], "oooo"),  # frozen
         ("b.weight", [1, 2, 6, 20, 60], "ooooo"),
         ("b.weight", [1, 1, 0, 0], "ooee"),
