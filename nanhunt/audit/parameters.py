@@ -6,14 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from nanhunt.audit.records import TensorRecord
-from nanhunt.audit.roles import MODEL_ROLES
+from nanhunt.audit.roles import MEGATRON_STATE, MODEL_ROLES
 from nanhunt.checkpoints.contents import Contents, FlatGroups
 from nanhunt.tensors.lazy import Shape
 
 _COPY = re.compile(r"(^|[._])(ema|swa|teacher|averaged?)([._]|$)")
 _HOLDER = re.compile(r"^((model|state_dict|model_state_dict|model_state|module|net|_orig_mod)\.)+")
-_NAMED_STATE = re.compile(r"(?:^|\.)state\.(.*[^\d.].*)\.\w+$")
-_MEGATRON_STATE = re.compile(r"(?:^|\.)optimizer\.state\.exp_avg(?:_sq)?\.(.+)")
+_NAMED_STATE = re.compile(r"(?:^|\.)state\.(?P<parameter>.*[^\d.].*)\.\w+$")
 _FLAT = re.compile(
     r"zero_pp_rank_(\d{1,6})_mp_rank_00_optim_states\..*"
     r"(single_partition_of_fp32_groups|fp32_flat_groups|state)\.(\d{1,6})(\.\w+)?$"
@@ -31,8 +30,8 @@ def name_parameters(records: Sequence[TensorRecord], contents: Contents) -> None
     for record in records:
         if record.role in _STATE_ROLES:
             states[record.name.rpartition(".")[0]].append(record)
-            if named := _MEGATRON_STATE.search(record.name) or _NAMED_STATE.search(record.name):
-                record.parameter = bare(named[1])
+            if named := MEGATRON_STATE.search(record.name) or _NAMED_STATE.search(record.name):
+                record.parameter = bare(named["parameter"])
     if contents.flat_groups:
         _name_flat(records, contents.flat_groups, contents.data_parallel_ranks)
     if contents.flat_groups or not states:

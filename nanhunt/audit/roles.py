@@ -22,6 +22,8 @@ _MOMENTUM = re.compile(r"momentum_buffer|momentum|exp_avg|grad_avg|exp_avg_diff|
 _SECOND_MOMENT = re.compile(
     r"(max_)?exp_avg_sq(_row|_col)?|square_avg|acc_delta|sum|row_var|col_var|variance|moment2|nu"
 )
+# Megatron puts the parameter's name last.
+MEGATRON_STATE = re.compile(r"optimizer\.state\.(exp_avg(?:_sq)?)\.(?P<parameter>.+)")
 _UNMISTAKABLE = re.compile(r"exp_avg|momentum_buffer|square_avg")
 _OPTIMIZER = re.compile(
     r"(^|[./_])(optim|optimi[sz]er|opt)(s|_\w+|[A-Z\d]\w?)?[./]|(^|\.)state\.\d+\."
@@ -56,6 +58,8 @@ def role_of(tensor: RawTensor) -> Role:
     last = leaf(name).lower().partition(":")[0]
     if _UNMISTAKABLE.search(last):
         return _optimizer_role(last)
+    if moment := MEGATRON_STATE.search(name):
+        return _optimizer_role(moment[1])
     if (
         last in ("weight", "bias") or "embed" in last
     ):  # a layer may well be called `opt`, `metric` or `scaler`
@@ -67,8 +71,6 @@ def role_of(tensor: RawTensor) -> Role:
     if _OPTIMIZER.search(name):
         if _KERAS_OPTIMIZER.search(name):
             return "optimizer"
-        if moment := re.search(r"\.state\.(exp_avg(?:_sq)?)\.", name):  # Megatron puts it first
-            return _optimizer_role(moment[1])
         if "state" in name or _optimizer_role(last) != "optimizer":
             return _optimizer_role(last)
     if _STATISTIC.search(last) or _KERAS_STATISTIC.search(name):

@@ -8,6 +8,7 @@ import typer
 from nanhunt import __version__
 from nanhunt.cli.audit import audit
 from nanhunt.cli.clean import clean
+from nanhunt.cli.demo import demo
 from nanhunt.cli.diff import diff
 from nanhunt.cli.hunt import hunt
 from nanhunt.cli.record import record
@@ -30,6 +31,7 @@ app.command()(replay)
 app.command()(hunt)
 app.command()(runs)
 app.command()(clean)
+app.command()(demo)
 
 
 def _print_version(asked: bool) -> None:

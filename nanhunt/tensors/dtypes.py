@@ -76,12 +76,18 @@ def decode(raw: Array, dtype: DType) -> Array:
     if dtype is BFLOAT16:
         return (raw.view("<u2").astype(np.uint32) << 16).view(np.float32)
     if dtype is FLOAT16:
-        return raw.view("<f2").astype(np.float32)
+        return _float16_values().take(raw.view("<u2"), mode="wrap")
     if dtype.numpy:
         return raw.view(dtype.numpy)
     if dtype.part:
         return decode(raw, dtype.part).view(np.complex64)
     return _float8_values(dtype.name)[raw]
+
+
+@cache
+def _float16_values() -> Array:
+    """Looking a value up is quicker than `astype`, above all for subnormals."""
+    return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 @cache

@@ -11,6 +11,8 @@ from nanhunt.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType, dec
 
 # Between these, a block's sum of squares neither overflows nor underflows in float32.
 _SQUARABLE = (1e-14, 1e15)
+# Below this, a float16 block has enough subnormals to make multiplying them the slower way.
+_MANY_SUBNORMALS = 2.0**-7
 _INFINITY_BITS = {FLOAT32: 0x7F800000, BFLOAT16: 0x7F80, FLOAT16: 0x7C00}
 _HIGH_HALF, _FLOAT16_MAGNITUDE = np.uint32(0xFFFF0000), np.uint32(0x0FFFE000)
 _FLOAT16_REBIAS = np.float32(2.0**112)
@@ -138,6 +140,8 @@ def _measure_bits(raw: Array, dtype: DType, scratch: Array) -> Figures | None:
         return None
     if dtype is FLOAT32:
         squares = _squares(raw)
+    elif dtype is FLOAT16 and abs_max < _MANY_SUBNORMALS:
+        squares = _squares(decode(raw, dtype))
     else:
         widen = _bfloat16_squares if dtype is BFLOAT16 else _float16_squares
         squares = widen(raw.view("<u4"), scratch[: raw.size].view("<u4"))

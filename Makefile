@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+REQUIREMENTS := $(wildcard requirements*.txt)
+
+.PHONY: demo test lint
+
+demo: .venv/installed-demo  ## Run the main job on the example
+	$(BIN)/nanhunt demo
+
+test: .venv/installed-dev  ## Run the tests
+	$(BIN)/pytest -n 2 --dist loadgroup
+
+lint: .venv/installed-dev  ## Check style and types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-demo: pyproject.toml requirements-dev.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint requirements-dev.txt --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml $(REQUIREMENTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet $(addprefix --requirement ,$(REQUIREMENTS)) --editable .
+	touch $@

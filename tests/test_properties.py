@@ -1,0 +1,158 @@
+"""Seeded property tests of the parts that every answer rests on."""
+
+import io
+import math
+from collections import OrderedDict, namedtuple
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nanhunt.probe import packing
+from nanhunt.probe.gauges import Reading, sizes_on_device
+from nanhunt.probe.retention import Retention, Stored
+from nanhunt.runs import frames
+from nanhunt.runs.samples import gather
+from nanhunt.timeline.harm import assess
+
+quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+Pair = namedtuple("Pair", "left right")
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    content: object
+
+
+@st.composite
+def tensors(draw, dtypes=(*FLOATS, torch.int64, torch.bool, torch.complex64)):
+    shape = draw(st.lists(st.integers(0, 4), max_size=3))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
+    tensor = (5 * torch.randn(shape, generator=generator)).to(draw(st.sampled_from(dtypes)))
+    return tensor.permute(draw(st.permutations(range(len(shape)))))
+
+
+batches = st.recursive(
+    tensors()
+    | st.text(max_size=4)
+    | st.integers()
+    | st.none()
+    | st.just(np.arange(6).reshape(2, 3)),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.tuples(inner, inner)
+        | st.builds(Pair, inner, inner)
+        | st.builds(Box, inner)
+        | st.dictionaries(st.sampled_from(["$bytes", "tensor", "class", 3]), inner).map(OrderedDict)
+    ),
+    max_leaves=6,
+)
+
+
+def through_a_file(batch):
+    return frames.decode(io.BytesIO(frames.encode({"data": packing.pack(batch)})).read)["data"]
+
+
+@quick
+@given(batches)
+def test_a_batch_comes_back_as_it_was(batch):
+    stored = through_a_file(batch)
+    assert repr(packing.unpack(stored)) == repr(batch)
+    assert packing.hashes([stored]) == packing.hashes([packing.pack(batch)])
+
+
+def test_a_batch_encoding_and_a_memory_format_come_back():
+    from transformers import BatchEncoding
+
+    image = torch.randn(2, 3, 4, 4).to(memory_format=torch.channels_last)
+    back = packing.unpack(through_a_file(BatchEncoding({"image": image})))
+    assert type(back) is BatchEncoding
+    assert torch.equal(back.to("cpu").image, image)
+    assert back["image"].stride() == image.stride()
+
+
+@quick
+@given(st.lists(st.integers(0, 4), min_size=5, max_size=5))
+def test_replacing_samples_keeps_each_samples_parts_together(rows):
+    ids = torch.arange(5)
+    batch = {"ids": ids, "time_first": ids.repeat(7, 1).half(), "names": list("abcde"), "n": 3}
+    edited = packing.unpack(gather(through_a_file(batch), rows, 5))
+    assert edited["ids"].tolist() == edited["time_first"][6].tolist() == rows
+    assert (edited["names"], edited["n"]) == (["abcde"[row] for row in rows], 3)
+
+
+@quick
+@given(tensors(FLOATS), st.sampled_from([1e-30, 1, 1e30]))
+def test_norms_stay_right_where_their_squares_do_not_fit(tensor, scale):
+    tensor = tensor * (1 if tensor.dtype == torch.float16 else scale)
+    values = tensor.double().flatten().tolist()
+    expected = (math.hypot(*values), max(map(abs, values), default=0))
+    assert Reading([tensor]).sizes()[0] == pytest.approx(expected, rel=1e-3, abs=0)
+
+
+def test_the_accelerators_way_of_measuring_agrees_with_the_cpus():
+    some = [torch.randn(50, 3), torch.tensor([1.0, math.nan]), torch.tensor([-math.inf, 2.0])]
+    expected = np.array(Reading(some).sizes())
+    np.testing.assert_allclose(sizes_on_device(some).T, expected, rtol=1e-5)
+
+
+@quick
+@given(st.integers(0, 5000), st.integers(3000, 100_000))
+def test_retention_keeps_the_budget_and_what_is_pinned(tmp_path_factory, trouble, budget):
+    retention, absent = Retention(budget), tmp_path_factory.getbasetemp() / "absent"
+    for batch in range(0, 10_000, 64):
+        if retention.make_room(batch, 100):
+            retention.chunks.append(Stored(absent, batch, batch + 63, 100))
+        if batch <= trouble < batch + 64:
+            retention.pin("onset", trouble)
+        assert sum(chunk.size for chunk in retention.chunks) <= budget
+    kept = {n for chunk in retention.chunks for n in range(chunk.first, chunk.last + 1)}
+    assert kept >= set(range(max(trouble - 500, 0), trouble + 100))
+    assert 9999 in kept
+
+
+def log_of(norms, losses, **extra):
+    row = {"skipped": False, "loss_scale": None, "output_max": 1.0} | extra
+    pairs = enumerate(zip(norms, losses, strict=True))
+    return [row | {"batch": n, "grad_norm": norm, "loss": loss} for n, (norm, loss) in pairs]
+
+
+def noisy_run(seed, length):
+    rng = np.random.default_rng(seed)
+    norms = 10 ** rng.uniform(-3, 3) * np.exp(0.25 * rng.normal(size=length))
+    return norms, (0.3 + 2 * np.exp(-np.arange(length) / 50)) * np.exp(
+        0.1 * rng.normal(size=length)
+    )
+
+
+@quick
+@given(st.integers(0, 10**6), st.integers(10, 3000), st.integers(1, 8))
+def test_the_onset_is_the_first_jump_of_the_cascade(seed, onset, length):
+    norms, losses = noisy_run(seed, onset + length + 5)
+    norms[onset : onset + length] *= 53.0 ** np.arange(1, length + 1)
+    losses[onset : onset + length] *= 20.0 ** np.arange(1, length + 1)
+    norms[onset + length :] = losses[onset + length :] = math.nan
+    harm = assess(log_of(norms, losses))
+    assert (harm.verdict, harm.onset, harm.failing) == ("non_finite", onset, onset + length)
+
+
+@quick
+@given(st.integers(0, 10**6), st.integers(60, 3000), st.floats(0, 1))
+def test_a_spike_that_heals_is_healthy_and_no_onset_of_a_later_nan(seed, length, where):
+    norms, losses = noisy_run(seed, length)
+    spike = int(where * (length - 30))
+    norms[spike : spike + 3] *= [300, 20, 5]
+    losses[spike : spike + 3] *= [100, 10, 3]
+    assert assess(log_of(norms, losses)).verdict == "healthy"
+    norms[-4:] = losses[-4:] = math.nan
+    assert assess(log_of(norms, losses)).onset == length - 4
+
+
+def test_a_scalers_skip_on_the_last_batch_is_healthy():
+    rows = log_of(*noisy_run(0, 50), loss_scale=1024.0)
+    rows[-1] |= {"grad_norm": math.inf, "skipped": True}
+    assert assess(rows).verdict == "healthy"

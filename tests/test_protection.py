@@ -1,0 +1,185 @@
+"""A protected script sees its own writes, and the user's files stay byte for byte."""
+
+import os
+import random
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from nanhunt.probe.protect import kernel
+from tests.support import answer, contents, environment, nanhunt, run
+
+BOTH_WAYS = pytest.mark.parametrize("env", [{}, {"NANHUNT_NO_MOUNT": "1"}], ids=["mount", "python"])
+
+RANDOM_CHANGES = """
+import os, pathlib, random, shutil, sys
+rng = random.Random(int(sys.argv[1]))
+def name():
+    return "/".join(rng.choices("abc", k=rng.randint(1, 3)))
+def write(mode):
+    with open(name(), mode) as file:
+        file.write(str(rng.random()))
+actions = [
+    lambda: write("w"), lambda: write("a"), lambda: write("x"), lambda: write("r+"),
+    lambda: os.makedirs(name(), exist_ok=True), lambda: os.mkdir(name()),
+    lambda: os.remove(name()), lambda: os.rmdir(name()), lambda: shutil.rmtree(name()),
+    lambda: os.replace(name(), name()), lambda: shutil.copy(name(), name()),
+    lambda: pathlib.Path(name()).touch(), lambda: os.truncate(name(), 2),
+    lambda: pathlib.Path(name()).write_text("p"),
+]
+for turn in range(250):
+    try:
+        rng.choice(actions)()
+        print(turn, "done")
+    except OSError:
+        print(turn, "refused")
+    paths = sorted(p for top in "abc" for p in [pathlib.Path(top), *pathlib.Path(top).rglob("*")])
+    print([(str(p), p.read_text() if p.is_file() else p.is_dir()) for p in paths])
+"""
+
+TRAIN_AND_WRITE = """
+import glob, logging, os, pathlib, shutil, sqlite3, subprocess, sys
+import numpy as np, torch
+from safetensors.torch import load_file, save_file
+
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+logging.basicConfig(filename="train.log", level=logging.INFO)
+os.makedirs("out", exist_ok=True)
+start = 0
+if os.path.exists("last.pt"):
+    state = torch.load("last.pt")
+    model.load_state_dict(state["model"])
+    start = state["step"] + 1
+for step in range(start, int(sys.argv[1])):
+    torch.manual_seed(step)
+    x = torch.randn(8, 4) * (1e30 if step == 25 else 1)
+    optimizer.zero_grad()
+    (model(x) - x[:, :1]).square().mean().backward()
+    optimizer.step()
+    logging.info("step %s", step)
+    torch.save({"model": model.state_dict(), "step": step}, "last.pt")
+    if step % 5 == 0:
+        folder = pathlib.Path(f"out/step-{step:03d}")
+        folder.mkdir()
+        save_file(model.state_dict(), folder / "model.safetensors")
+        assert load_file(folder / "model.safetensors").keys() == {"weight", "bias"}
+        np.save(folder / "x.npy", x.numpy())
+        shutil.copy("last.pt", "backup.pt")
+        for old in sorted(glob.glob("out/step-*"))[:-2]:
+            shutil.rmtree(old)
+        with sqlite3.connect("metrics.db") as database:
+            database.execute(f"create table if not exists step{step} (loss)")
+        subprocess.run([sys.executable, "-c", "open('child.txt', 'a').write('x')"], check=True)
+        subprocess.run("echo x >> shell.txt", shell=True, stderr=subprocess.DEVNULL)
+"""
+
+
+def plant(folder, seed):
+    rng = random.Random(seed)
+    for top in "abc":
+        for middle in "ab":
+            (folder / top / middle).mkdir(parents=True)
+            (folder / top / middle / rng.choice("abc")).write_text(str(rng.random()))
+    (folder / "changes.py").write_text(RANDOM_CHANGES)
+    return folder
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("seed", range(3))
+def test_random_file_changes_look_real_and_are_not(tmp_path, env, seed):
+    real, guarded = plant(tmp_path / "real", seed), plant(tmp_path / "guarded", seed)
+    before = contents(guarded)
+    expected = run(real, "python", "changes.py", seed).stdout
+    seen = nanhunt(guarded, "hunt", "--", "python", "changes.py", seed, **env).stderr
+    assert contents(real) != before == contents(guarded)
+    assert seen.splitlines()[:-1] == expected.splitlines()
+
+
+@pytest.fixture(scope="module")
+def resumed_run(tmp_path_factory):
+    """A run that resumed from last.pt, died, and overwrote last.pt with NaN."""
+    folder = tmp_path_factory.mktemp("resumed")
+    (folder / "train.py").write_text(TRAIN_AND_WRITE)
+    assert run(folder, "python", "train.py", 12).returncode == 0
+    assert nanhunt(folder, "record", "--", "python", "train.py", 40).returncode == 0
+    return folder
+
+
+@BOTH_WAYS
+@pytest.mark.xdist_group("resumed")
+def test_a_replay_resumes_from_what_the_run_resumed_from(resumed_run, env):
+    before = contents(resumed_run)
+    found = answer(nanhunt(resumed_run, "replay", "--json", "--from-batch", "0", **env))
+    assert contents(resumed_run) == before
+    assert (found["origin"]["batch"], found["origin"]["step"]) == (13, 25)
+    assert found["replay"]["fidelity"] == "exact"
+
+
+ROTATING = """
+import glob, os, torch
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+data, start = torch.randn(60, 8, 4), 0
+data[37, 3] = float("nan")
+os.makedirs("out", exist_ok=True)
+if saved := sorted(glob.glob("out/*.pt")):
+    state = torch.load(saved[-1])
+    model.load_state_dict(state["model"])
+    start = state["step"] + 1
+for step in range(start, 60):
+    optimizer.zero_grad()
+    (model(data[step]) - 1).square().mean().backward()
+    optimizer.step()
+    if step % 10 == 9:
+        torch.save({"model": model.state_dict(), "step": step}, f"out/{step:03d}.pt")
+        for old in sorted(glob.glob("out/*.pt"))[:-4]:
+            os.remove(old)
+"""
+
+
+def test_a_run_that_died_unrecorded_is_picked_up_from_its_last_healthy_checkpoint(tmp_path):
+    (tmp_path / "train.py").write_text(ROTATING)
+    (tmp_path / "go.sh").write_text("set -e\npython -m train\n")
+    run(tmp_path, "python", "train.py")
+    before = contents(tmp_path)
+    found = answer(nanhunt(tmp_path, "hunt", "--json", "--checkpoints", "out", "--", "sh", "go.sh"))
+    assert contents(tmp_path) == before
+    origin = {key: found["origin"][key] for key in ("batch", "step", "phase")}
+    assert origin == {"batch": 7, "step": 37, "phase": "input"}
+    assert (found["cause"]["kind"], found["cause"]["positions"]) == ("bad_sample", [3])
+    assert found["checkpoint"] == "out/029.pt"
+
+
+@BOTH_WAYS
+@pytest.mark.skipif(not kernel.landlock_version(), reason="needs Linux with Landlock")
+def test_a_shell_cannot_reach_the_users_files(tmp_path, env):
+    (tmp_path / "model.pt").write_text("precious")
+    before = contents(tmp_path)
+    script = "echo x > model.pt; echo x > new.txt; mv model.pt moved.pt; rm -f *; echo finished"
+    assert "finished" in nanhunt(tmp_path, "hunt", "--", "sh", "-c", script, **env).stderr
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.skipif(not Path("/proc/self").exists(), reason="needs /proc")
+def test_no_process_outlives_a_killed_nanhunt(tmp_path):
+    detached = "import os, time; os.setsid(); print(os.getpid(), flush=True); time.sleep(100)"
+    parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {detached!r}])"
+    with subprocess.Popen(
+        ["nanhunt", "hunt", "--", "python", "-c", parent],
+        cwd=tmp_path,
+        env=environment(),
+        stderr=subprocess.PIPE,
+    ) as process:
+        grandchild = Path("/proc", process.stderr.readline().decode().strip())
+        assert grandchild.name.isdecimal() and grandchild.exists()
+        os.kill(process.pid, signal.SIGKILL)
+    deadline = time.monotonic() + 30
+    while grandchild.exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not grandchild.exists()
