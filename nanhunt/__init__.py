@@ -2,7 +2,16 @@
 
 # Every recorded Python process imports this module at start-up: keep it free of eager imports.
 __version__ = "0.1.0"
-__all__ = ["AuditResult", "DiffResult", "NanhuntError", "audit_checkpoints", "diff_checkpoints"]
+__all__ = [
+    "AuditResult",
+    "DiffResult",
+    "NanhuntError",
+    "RecordedRun",
+    "audit_checkpoints",
+    "diff_checkpoints",
+    "load_run",
+    "watch",
+]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -10,6 +19,7 @@ if TYPE_CHECKING:
     from nanhunt.audit.difference import DiffResult
     from nanhunt.audit.result import AuditResult
     from nanhunt.errors import NanhuntError
+    from nanhunt.watching import RecordedRun, load_run, watch
 else:
     _HOMES = {
         "AuditResult": "audit.result",
@@ -17,6 +27,9 @@ else:
         "NanhuntError": "errors",
         "audit_checkpoints": "audit.api",
         "diff_checkpoints": "audit.api",
+        "RecordedRun": "watching",
+        "load_run": "watching",
+        "watch": "watching",
     }
 
     def __getattr__(name: str) -> object:

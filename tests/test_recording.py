@@ -124,7 +124,8 @@ def test_seed_and_deterministic_reach_the_script_and_another_sitecustomize_still
     script = """
 import random, numpy, torch
 print(chained, random.random(), numpy.random.rand(), torch.initial_seed())
-print(torch.are_deterministic_algorithms_enabled(), torch.utils.deterministic.fill_uninitialized_memory)
+print(torch.are_deterministic_algorithms_enabled(), end=" ")
+print(torch.utils.deterministic.fill_uninitialized_memory)
 """
     words = ["record", "--seed", "5", "--deterministic", "--", "python", "-c", script]
     process = nanhunt(tmp_path, *words, PYTHONPATH=str(tmp_path / "site"))

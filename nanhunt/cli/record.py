@@ -9,6 +9,11 @@ from nanhunt.cli.options import Json
 from nanhunt.errors import NanhuntError
 from nanhunt.units import count, parse_size
 
+_OUTLOOKS = {
+    "healthy": "The log shows no lasting harm.",
+    "inconclusive": "The guard stopped it. For the cause: nanhunt hunt",
+}
+
 
 def record(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
@@ -22,6 +27,13 @@ def record(
     budget: Annotated[
         str, typer.Option(metavar="SIZE", help="Disk for snapshots and recent batches.")
     ] = "4GB",
+    guard: Annotated[
+        str | None,
+        typer.Option(metavar="ACTION", help="On a bad gradient: warn, stop, skip or lower-lr."),
+    ] = None,
+    guard_factor: Annotated[
+        float | None, typer.Option(metavar="X", help="A spike is X times the running median.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Run a training command, unchanged, and record it."""
@@ -29,13 +41,21 @@ def record(
     from nanhunt.report.runs import run_summary
     from nanhunt.report.strict_json import print_json
     from nanhunt.report.terminal import notice
+    from nanhunt.runs.nodes import hand_over
     from nanhunt.runs.store import remove_run, store_folder
 
     size = parse_size(budget)
     run = recording.prepare(
-        store_folder(), command, seed=seed, deterministic=deterministic, budget=size
+        store_folder(),
+        command,
+        seed=seed,
+        deterministic=deterministic,
+        budget=size,
+        guard=guard,
+        guard_factor=guard_factor,
     )
     status = recording.record(run, output=sys.stderr.fileno() if as_json else None)
+    run = hand_over(run)
     summary = run_summary(run)
     try:
         recording.require_batches(run)
@@ -44,8 +64,7 @@ def record(
         remove_run(run)
         summary["run"] = None
     else:
-        sound = summary["verdict"] == "healthy"
-        outlook = "The log shows no lasting harm." if sound else "It broke. Next: nanhunt replay"
+        outlook = _OUTLOOKS.get(summary["verdict"], "It broke. Next: nanhunt replay")
         notice(
             f"recorded {count(summary['batches'], 'batch', 'batches')} as run {run.name}. {outlook}"
         )

@@ -19,6 +19,9 @@ def replay(
         int | None, typer.Option(metavar="N", help="Stop after this batch.")
     ] = None,
     device: Annotated[str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N.")] = None,
+    rank: Annotated[
+        int | None, typer.Option(metavar="R", help="Replay this rank alone, in one process.")
+    ] = None,
     checkpoints: Checkpoints = None,
     max_time: MaxTime = None,
     settings: Annotated[
@@ -41,7 +44,7 @@ def replay(
     from nanhunt.report.terminal import notice, progress
     from nanhunt.runs.store import find_run, store_folder
 
-    request = Request(from_batch, to_batch, device, checkpoints, deadline(max_time))
+    request = Request(from_batch, to_batch, device, checkpoints, deadline(max_time), rank=rank)
     change = parse_change(settings or [], skip_batch or [])
     recorded, outcome = find_run(store_folder(), run, seed), None
     with scratch_folder() as session, progress() as show:

@@ -76,7 +76,8 @@ def hunt(
     else:
         replay = Replay(run, request, session, progress, announce)
         found, findings = replay.diagnose(), None
-        if found.verdict in ("non_finite", "diverged"):
+        broken = found.verdict in ("non_finite", "diverged") or found.stopped_by_guard
+        if broken and found.attempt:
             findings = Search(
                 Lab(found, replay.restarts, session, progress, request.deadline)
             ).run()

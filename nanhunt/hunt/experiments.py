@@ -44,9 +44,10 @@ class Outcome:
 class Judge:
     """A run survives if it stays sound and still learns."""
 
-    def __init__(self, rows: list[Document], onset: int) -> None:
+    def __init__(self, rows: list[Document], onset: int, *, adversarial: bool) -> None:
         self._initial = _level(rows[: min(4, onset)])
         self._before = _level(rows[max(onset - _BASELINE_BATCHES, 0) : onset])
+        self._adversarial = adversarial
 
     def death(self, rows: list[Document]) -> str | None:
         """Why there is no point in going on after the last of these rows."""
@@ -55,8 +56,10 @@ class Judge:
         if row.get("spoiled") or (len(lost) == _BROKEN_IN_A_ROW and all(lost)):
             return f"non-finite at {recent[lost.index(True)]['batch']}"
         usual = max(abs(self._initial or 0), abs(self._before or 0))
-        if usual and row["loss"] is not None and _EXPLOSION * usual < abs(row["loss"]) < math.inf:
-            return f"blew up at {row['batch']}"
+        # One enormous loss may be the bad batch's alone, with its update tamed.
+        exploded = [_EXPLOSION * usual < abs(each["loss"] or 0) < math.inf for each in recent]
+        if usual and len(exploded) == _BROKEN_IN_A_ROW and all(exploded):
+            return f"blew up at {recent[0]['batch']}"
         return None
 
     def final_loss(self, rows: list[Document]) -> float | None:
@@ -68,6 +71,9 @@ class Judge:
             return False
         if self._before is None or self._initial is None:
             return final < (_level(rows[:4]) or math.inf)
+        if self._adversarial:
+            # Losses that pull against each other swing instead of falling.
+            return abs(final) <= 3 * max(abs(self._initial), abs(self._before))
         # It may give back a little of what it had learned, since losses are noisy.
         learned = max(self._initial - self._before, 0)
         return final <= self._before + max(learned / 4, abs(self._before) / 10)

@@ -53,7 +53,7 @@ def hypotheses(lab: Lab, guilt: Guilt) -> list[Hypothesis]:
         tests, rivals = remedies.safe_form(origin) + dropping, remedies.clipping(lab)[:1] + wider
         found.append(Hypothesis("singular_op", _describe_op(origin), tests, True, rivals))
     if not built_up and (gain := remedies.amplifiers(lab.found.trace)):
-        tests = remedies.tame(gain[0]) + dropping
+        tests = remedies.tame(lab.found.trace, *gain[:2]) + dropping
         rivals = remedies.clipping(lab)[:1] + wider
         found.append(Hypothesis("amplification", _describe_gain(*gain), tests, True, rivals))
     if origin.get("dtype") in _SMALL_DTYPES or (wider and not built_up):

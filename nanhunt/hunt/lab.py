@@ -9,10 +9,12 @@ from nanhunt.hunt import batches
 from nanhunt.hunt.experiments import Change, Judge, Outcome
 from nanhunt.probe.legs import Leg
 from nanhunt.replay.attempts import Progress
+from nanhunt.replay.comparison import difference
 from nanhunt.replay.diagnosis import Diagnosis
 from nanhunt.replay.director import Director, PlayerFault
 from nanhunt.replay.restarts import Restart, Restarts
 from nanhunt.runs.frames import Document
+from nanhunt.runs.track import Track
 from nanhunt.timeline.harm import is_broken
 
 PAST_THE_FAILURE = 100
@@ -37,8 +39,10 @@ class Lab:
         self.onset = last if found.onset is None else found.onset
         self.failure = self.onset if found.failing is None else found.failing
         self.horizon = self.failure + PAST_THE_FAILURE
-        self.judge = Judge(self.track.rows, self.onset)
         self.frame = cache(self.track.batch)
+        at = self.frame(self.onset) if self.onset in self.track.kept else {"settings": {}}
+        rivals = len(at["settings"]) > 1 and self.track.rows[max(self.onset - 1, 0)]["passes"] > 1
+        self.judge = Judge(self.track.rows, self.onset, adversarial=rivals)
         wanted = [first] if first is not None else [max(self.onset - _RUN_UP, 0), self.onset]
         starts = (restarts.before(batch, through=self.failure) for batch in wanted)
         # None: every experiment is a launch of its own, on the script's own data.
@@ -48,6 +52,7 @@ class Lab:
         self._earlier_launches = 0
         self.healthy = self._healthy_batches()
         self.recycled = False
+        self._strayed = False
 
     @property
     def launches(self) -> int:
@@ -59,7 +64,7 @@ class Lab:
     def reproduce(self) -> Outcome:
         """The control of every experiment. If rewinding loses the failure, use the seed."""
         control = self.run(UNCHANGED)
-        if control.survived is not False and self.start is not None:
+        if (control.survived is not False or self._strayed) and self.start is not None:
             self.close()
             self._earlier_launches, self.start, self._at_onset = self.launches, None, None
             self._director = self._new_director()
@@ -77,6 +82,9 @@ class Lab:
         try:
             for row in self._play(leg):
                 rows.append(row)
+                if change == UNCHANGED and start and self._strays(row):
+                    self._strayed = True
+                    break
                 if change == UNCHANGED and start and row["batch"] == self.onset - 1:
                     stash = self._director.stash(self._session / f"onset-{self.found.run.name}")
                     self._at_onset = Restart(self.onset, stash) if stash else None
@@ -107,6 +115,13 @@ class Lab:
     @property
     def can_try_batches(self) -> bool:
         return bool(self._at_onset or (self.start and self.start.batch == self.onset))
+
+    def _strays(self, row: Document) -> bool:
+        """Where the replay needed the seed, rewinding has yet to show that it is faithful."""
+        attempt, batch = self.found.attempt, row["batch"]
+        if attempt is None or attempt.restart or not attempt.matches or batch > self.failure:
+            return False
+        return bool(difference(self.track.rows[batch], row, after_onset=batch >= self.onset))
 
     def _judge_ending(self, outcome: Outcome, rows: list[Document]) -> None:
         last = rows[-1]["batch"] if rows else -1
@@ -153,23 +168,26 @@ class Lab:
             # Past the log's end a schedule may have decayed to nothing, which would cure anything.
             held = self.failure if self.found.failing is not None else recorded[-1]
             leg.settings = recorded + [held] * (len(leg.order) - len(recorded))
-        numbered = enumerate(leg.order, first) if start else ((n, n) for n in recorded)
-        edits = {str(at): self._edit(source, change, live=not start) for at, source in numbered}
-        leg.edited = {self.track.name: {at: frame for at, frame in edits.items() if frame}}
+        numbered = list(enumerate(leg.order, first)) if start else [(n, n) for n in recorded]
+        for track in self.found.tracks:
+            edits = ((at, self._edit(track, n, change, live=not start)) for at, n in numbered)
+            leg.edited[track.name] = {str(at): frame for at, frame in edits if frame}
+        leg.repeat_guard(self.track.rows, stop_too=False)
         return leg
 
-    def _edit(self, number: int, change: Change, *, live: bool) -> Document | None:
+    def _edit(self, track: Track, number: int, change: Change, *, live: bool) -> Document | None:
         if not (change.samples or change.positions or change.skip):
             return None
-        frame = self.frame(number)
+        read = self.frame if track is self.track else track.batch
+        frame = read(number)
         everything = set(range(batches.size(frame)))
         out = {
             at for at, index in enumerate(batches.indices(frame) or []) if index in change.samples
         }
-        out |= set(change.positions) if number == self.onset else set()
+        out |= set(change.positions) if number == self.onset and track is self.track else set()
         if (out and out >= everything) or (live and number in change.skip):
             other = next((n for n in self.healthy if n not in change.skip), None)
-            return None if other is None else batches.with_data_of(frame, self.frame(other))
+            return None if other is None else batches.with_data_of(frame, read(other))
         return batches.keeping(frame, everything - out) if out else None
 
     def _is_whole(self, number: int) -> bool:

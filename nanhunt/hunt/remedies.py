@@ -156,7 +156,7 @@ def amplifiers(trace: Document) -> tuple[dict[str, float], float, int] | None:
     if uses >= _FEWEST_STAGES:
         # Through time: follow the recurrent weight whose output grows most.
         ends = dict(growth)
-        repeated = [each for each, n in Counter(n for n, _ in growth).items() if n >= uses - 1]
+        repeated = [each for each, n in Counter(n for n, _ in growth).items() if n > uses / 2]
         name = max(repeated, key=lambda each: ends[each])
         growth = [(each, size) for each, size in growth if each == name]
     sizes = [size for _, size in growth]
@@ -170,10 +170,15 @@ def amplifiers(trace: Document) -> tuple[dict[str, float], float, int] | None:
     return norms, total ** (1 / len(gains)), len(gains)
 
 
-def tame(spectral_norms: dict[str, float]) -> list[Change]:
-    factors = {name: 0.9 / norm for name, norm in spectral_norms.items() if norm > 1}
+def tame(trace: Document, norms: dict[str, float], gain: float) -> list[Change]:
     advice = "bound the gain: a smaller initialisation, normalisation, or a saturating activation"
-    label = "scale those weights to a spectral norm of 0.9"
+    if len(norms) > 1:
+        # The layers after the overflow amplify too.
+        alike = (n for n, norm in trace["spectral_norms"].items() if norm > min(norms.values()) / 2)
+        factors, label = dict.fromkeys(alike, 1 / gain), f"divide those weights by {number(gain)}"
+    else:
+        factors = {name: 0.9 / norm for name, norm in norms.items() if norm > 1}
+        label = "scale those weights to a spectral norm of 0.9"
     return (
         [Change(label, {"scale_weights": factors}, advice=advice, line="origin")] if factors else []
     )

@@ -30,18 +30,19 @@ def _key(run: Run) -> list[object]:
 def keep(found: Diagnosis, findings: Findings | None) -> None:
     if (
         found.attempt is None
-        or found.verdict == "inconclusive"
+        or (found.verdict == "inconclusive" and not findings)
         or (findings and not findings.complete)
     ):
         return
-    attempt = asdict(found.attempt) | {"traces": []}
+    attempt: Document = asdict(found.attempt) | {"traces": []}
     if restart := attempt["restart"]:
         restart["checkpoint"] = restart["checkpoint"] and str(restart["checkpoint"])
     document = {
         "key": _key(found.run),
         "tracks": [track.name for track in found.tracks],
         "diagnosis": {
-            key: getattr(found, key) for key in ("verdict", "onset", "failing", "trace", "notes")
+            key: getattr(found, key)
+            for key in ("verdict", "onset", "failing", "trace", "notes", "suspect_rank")
         },
         "attempt": attempt,
         "layers": [asdict(layer) for layer in found.layers],
@@ -58,7 +59,8 @@ def recall(run: Run) -> tuple[Diagnosis, Findings | None] | None:
         return None
     if kept["key"] != _key(run):
         return None
-    found = Diagnosis(run, [run.track(name) for name in kept["tracks"]], **kept["diagnosis"])
+    tracks = {track.name: track for track in run.tracks}
+    found = Diagnosis(run, [tracks[name] for name in kept["tracks"]], **kept["diagnosis"])
     found.attempt = _attempt(kept["attempt"])
     found.layers = [LayerGradient(**layer) for layer in kept["layers"]]
     if (findings := kept["findings"]) is None:
@@ -69,7 +71,7 @@ def recall(run: Run) -> tuple[Diagnosis, Findings | None] | None:
 
 def _attempt(kept: Document) -> Attempt:
     restart, mismatch = kept["restart"], kept["mismatch"]
-    parts = {
+    parts: Document = {
         "window": Window(**kept["window"]),
         "mismatch": mismatch and Difference(**mismatch),
         "restart": restart

@@ -75,6 +75,10 @@ class Search:
                 findings.evidence = "tested"
             self._compare(upheld.tests + upheld.rivals)
             self._find_point_of_no_return()
+        elif involved:
+            self._conclude(
+                Hypothesis(findings.kind, findings.explanation, []), guilt, involved=True
+            )
         self._note_method()
 
     def _conclude(self, hypothesis: Hypothesis, guilt: Guilt, *, involved: bool) -> None:
@@ -171,6 +175,8 @@ class Search:
 
     def _note_method(self) -> None:
         lab, notes = self._lab, self._findings.observations
+        if len(lab.found.tracks) < lab.track.process["world_size"]:
+            notes.append(f"The experiments ran on rank {lab.track.process['rank']} alone.")
         if lab.start is None:
             notes.append("Only the seed route works here, so fewer experiments were run.")
         else:

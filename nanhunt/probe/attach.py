@@ -1,36 +1,44 @@
 """Put the recorder or the player in place, once the script has imported torch."""
 
-from typing import Any
-
-from nanhunt.probe import conditions, endings, saving
+from nanhunt.probe import conditions, endings, saving, solitude
 from nanhunt.probe.hooks import Hooks
 from nanhunt.probe.loop import Loop
 from nanhunt.probe.orders import Orders
 from nanhunt.runs.track import Track
 
+# The probe that a launcher has put into this process.
+launched: Hooks | None = None
+
 
 def attach(track: Track, orders: Orders) -> None:
+    global launched
     if orders.deterministic:
         conditions.make_deterministic()
-    loop = Loop()
-    hooks = Hooks(loop)
+    hooks = launched = Hooks(Loop())
     if orders.director is None:
-        from nanhunt.probe.recorder import Recorder
-
-        loop.listener = listener = Recorder(loop, track, orders)
-        saving.install(lambda path, step: hooks.tell(listener.saved, path, step))
+        install_recorder(hooks, track, orders)
     elif track.log_file.exists():
-        from nanhunt.probe.player import Player
-
-        conditions.reinstate(track.process)
-        loop.listener = player = Player(hooks, track, orders)
-        saving.install(lambda path, _: hooks.tell(player.saved, path))
+        _install_player(hooks, track, orders)
     else:
+        hooks.stop()
         return
+    endings.install(hooks.finish)
+
+
+def install_recorder(hooks: Hooks, track: Track, orders: Orders) -> None:
+    from nanhunt.probe.recorder import Recorder
+
+    hooks.loop.listener = recorder = Recorder(hooks.loop, track, orders)
+    saving.install(lambda path, step: hooks.tell(recorder.saved, path, step))
     hooks.install()
 
-    def finish(ending: dict[str, Any]) -> None:
-        hooks.tell(loop.finish, ending)
-        hooks.stop()
 
-    endings.install(finish)
+def _install_player(hooks: Hooks, track: Track, orders: Orders) -> None:
+    from nanhunt.probe.player import Player
+
+    conditions.reinstate(track.process)
+    if orders.alone:
+        solitude.install(track.process)
+    hooks.loop.listener = player = Player(hooks, track, orders)
+    saving.install(lambda path, _: hooks.tell(player.saved, path))
+    hooks.install()

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from nanhunt.probe import packing
+from nanhunt.probe import internals, packing
 from nanhunt.probe.census import Census, Held
 from nanhunt.probe.fetches import Fetch
 from nanhunt.probe.gauges import Reading, Sizes, is_plain, to_host, total
 from nanhunt.runs.frames import Document
+from nanhunt.runs.shards import is_clipped
 
 _MOST_LOGGED_SAMPLES = 128
 _UPDATE_SAMPLE = 2**17
@@ -35,7 +36,8 @@ class Gradients:
 class StateReading:
     def __init__(self, census: Census) -> None:
         held = [item for item in census.tensors() if item.tensor.is_floating_point()]
-        self._reading = Reading([item.tensor for item in held], largest=False)
+        tensors = [item.tensor for item in held]
+        self._reading = Reading(tensors, largest=False, copies=census.copies_of(tensors))
         self._held = [item._replace(tensor=_NOTHING) for item in held]
         self._trained = [item.tensor.requires_grad for item in held]
 
@@ -64,9 +66,13 @@ class StateReading:
 _NOTHING = torch.empty(0, device="cpu")
 
 
+def is_statistic(held: Held) -> bool:
+    return held.kind in ("buffer", "copy") and any(word in held.label for word in _STATISTICS)
+
+
 def is_harm(held: Held, value: str, from_the_start: dict[str, str]) -> bool:
     """Masks and placeholders are non-finite on purpose."""
-    if held.kind in ("buffer", "copy") and any(word in held.label for word in _STATISTICS):
+    if is_statistic(held):
         return value == "nan" or held.key not in from_the_start
     if held.kind == "buffer" and value == "inf":
         return False
@@ -75,7 +81,8 @@ def is_harm(held: Held, value: str, from_the_start: dict[str, str]) -> bool:
 
 def weight_sample(parameters: list[torch.Tensor]) -> torch.Tensor | None:
     """An even sample of the weights, so that measuring an update takes little memory."""
-    plain = [p.detach() for p in parameters if is_plain(p) and not p.is_complex()]
+    local = map(internals.local_part, parameters)
+    plain = [p.detach() for p in local if is_plain(p) and not p.is_complex() and p.numel()]
     plain = [p for p in plain if p.device == plain[0].device and p.dim()]
     stride = (sum(p.numel() for p in plain) // _UPDATE_SAMPLE) | 1
     parts = [(p.view(-1) if p.is_contiguous() else p[0].reshape(-1))[::stride] for p in plain]
@@ -110,6 +117,8 @@ class Batch:
     scale: torch.Tensor | None = None
     unscaled: bool = False
     gradients: dict[int, Gradients] = field(default_factory=dict)
+    # In a job of replicas: the norm of this rank's own gradient, before the all-reduce.
+    local_norm: torch.Tensor | None = None
     carried: Reading | None = None
     clip: tuple[str, float] | None = None
     mistakes: set[str] = field(default_factory=set)
@@ -117,9 +126,17 @@ class Batch:
     weights_before: torch.Tensor | None = None
     update: Reading | None = None
     state: StateReading | None = None
+    # What a guard did, and the optimizers whose update it dropped.
+    guard: str | None = None
+    dropped: set[int] = field(default_factory=set)
+    metrics: dict[str, torch.Tensor | float] = field(default_factory=dict)
 
     def add_loss(self, loss: torch.Tensor) -> None:
         self.losses.append(to_host(loss if loss.numel() == 1 else loss.detach().sum()))
+
+    @property
+    def loss(self) -> float | None:
+        return sum(loss.item().real for loss in self.losses) if self.losses else None
 
     def gradient_sizes(self) -> list[Sizes]:
         return [sizes for each in self.gradients.values() for sizes in each.sizes()]
@@ -140,16 +157,20 @@ class Batch:
             "inputs": inputs,
             "labels": labels,
             "samples": samples if 0 < len(samples) <= _MOST_LOGGED_SAMPLES else None,
-            "loss": sum(loss.item().real for loss in self.losses) if self.losses else None,
+            "loss": self.loss,
             "passes": self.backwards,
             "grad_norm": norm,
             "grad_max": largest,
-            "clipped": self._clipped(norm, largest),
-            "skipped": not self.updated or overflowed,
+            "clipped": is_clipped(self.clip, norm, largest),
+            "skipped": not self.updated or overflowed or bool(self.dropped),
             "lr": max((g["lr"] for g in groups if type(g.get("lr")) is float), default=None),
             "loss_scale": scale,
             "output_max": total(outputs)[1] if outputs else None,
         }
+        if self.local_norm is not None:
+            row["local_grad_norm"] = self.local_norm.item() / (scale or 1)
+        if self.clip is not None:
+            row["clip"] = list(self.clip)
         if self.state is not None:
             row |= self.state.figures(from_the_start)
         if self.update is not None:
@@ -157,14 +178,13 @@ class Batch:
             row["update_ratio"] = change / before if before else None
         if mistakes := self._mistakes():
             row["mistakes"] = mistakes
+        if self.guard:
+            row |= {"guard": self.guard, "dropped": sorted(self.dropped)}
+        if self.metrics:
+            row["metrics"] = {name: float(value) for name, value in self.metrics.items()}
         if not (self.stepped or self.cleared):
             row["partial"] = True
         return row
-
-    def _clipped(self, norm: float | None, largest: float | None) -> bool:
-        if self.clip is None or norm is None or largest is None:
-            return False
-        return (norm if self.clip[0] == "norm" else largest) > self.clip[1]
 
     def _mistakes(self) -> list[str]:
         found = set(self.mistakes)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from nanhunt.probe import internals
+from nanhunt.probe import internals, ranks
 
 
 class Held(NamedTuple):
@@ -36,11 +36,13 @@ class Census:
         self._pinned: object = None
         # Dicts and lists of tensors that shadow the weights, such as a hand-written EMA.
         self.copies: dict[str, Any] = {}
+        # Whether the ranks of a job each hold a part of the weights.
+        self.sharded = False
 
     def add_module(self, module: nn.Module) -> None:
         self._modules[next(self._ordinals)] = module
         self._unlisted.append(weakref.ref(module))
-        self._pinned = None
+        self.unpin()
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if not any(known is optimizer for known in self.optimizers):
@@ -55,6 +57,9 @@ class Census:
         if self._pinned is None:
             self._pinned = (self.roots, self.optimizers, self.scalers)
 
+    def unpin(self) -> None:
+        self._pinned = None
+
     @property
     def optimizers(self) -> list[Optimizer]:
         return _alive(self._optimizers)
@@ -67,6 +72,19 @@ class Census:
     def roots(self) -> list[nn.Module]:
         self._refresh()
         return _alive(self._roots)
+
+    @property
+    def trained_roots(self) -> list[nn.Module]:
+        """As the script made them, without a parallel or compiling wrapper."""
+        trained = {id(p) for optimizer in self.optimizers for p in parameters_of(optimizer)}
+        roots = (root for root in self.roots if trained & set(map(id, root.parameters())))
+        return list(dict.fromkeys(map(_unwrapped, roots)))
+
+    def copies_of(self, tensors: list[torch.Tensor]) -> list[int]:
+        """In a sharded job, how many ranks hold the same values of each tensor."""
+        if not self.sharded:
+            return []
+        return [max(ranks.world_size() // ranks.shards_of(tensor), 1) for tensor in tensors]
 
     def name_of(self, module: nn.Module) -> str:
         """The name in its root's `named_modules()`, without wrapper prefixes."""
@@ -128,7 +146,7 @@ class Census:
         self._owners, self._names = [], {}
         for ordinal, root in roots.items():
             inner = root.module if isinstance(root, _PARALLEL) else root
-            title = type(getattr(inner, "_orig_mod", inner)).__name__
+            title = type(_unwrapped(root)).__name__
             if len(weighty) > 1 and any(root is other for other in weighty):
                 title += f"#{[id(other) for other in weighty].index(id(root)) + 1}"
             self._names[id(root)] = ("", title, _any_parameter(root))
@@ -148,6 +166,12 @@ _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    while isinstance(module, _PARALLEL) or hasattr(module, "_orig_mod"):
+        module = next(module.children())
+    return module
 
 
 def _alive(references: list[weakref.ref[Any]]) -> list[Any]:

@@ -6,9 +6,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from nanhunt.probe import internals
 from nanhunt.probe.census import parameters_of
-from nanhunt.probe.hooks import wrap
 from nanhunt.probe.loop import Loop
+from nanhunt.probe.packing import tensors_in
+from nanhunt.probe.patching import wrap
 from nanhunt.probe.safe_ops import SafeOps
 from nanhunt.runs.frames import Document
 
@@ -26,22 +28,30 @@ class Changes:
         self._safe_ops: SafeOps | None = None
         self._default_dtype: torch.dtype | None = None
         self._autocast_patched = False
+        self._eager: Any = None
 
     def end(self) -> None:
         self._active = {}
+        if self._eager:
+            self._eager.__exit__(None, None, None)
+        self._eager = None
         if self._safe_ops:
             self._safe_ops.site = None
         if self._default_dtype:
             torch.set_default_dtype(self._default_dtype)
         self._default_dtype = None
 
-    def begin(self, changes: Document, *, continuing: bool) -> None:
+    def begin(self, changes: Document, fetched: list[Any], *, continuing: bool) -> None:
         """When `continuing`, the state already holds the changes that are made once."""
         self._active = changes
+        if internals.has_compiled() and changes.keys() & {"dtype", "safe_op"}:
+            self._eager = torch.compiler.set_stance("force_eager")
         if "dtype" in changes:
             self._widen(changes["dtype"])
+            for tensor in (tensor for value in fetched for tensor in tensors_in(value)):
+                tensor.data = self.adjust(tensor.data)
         if "safe_op" in changes:
-            self._safe_ops = self._safe_ops or SafeOps().__enter__()
+            self._safe_ops = self._safe_ops or SafeOps().__enter__()  # type: ignore[no-untyped-call]
             self._safe_ops.site = changes["safe_op"]
         if continuing:
             return

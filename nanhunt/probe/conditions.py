@@ -10,11 +10,16 @@ from pathlib import Path
 import torch
 import xxhash
 
-from nanhunt.probe import user_code
+from nanhunt.probe import ranks, user_code
+from nanhunt.probe.identity import own_command
 from nanhunt.probe.loop import Loop
 from nanhunt.runs.frames import Document
 
 _LIBRARIES = ("numpy", "transformers", "accelerate", "lightning", "pytorch_lightning", "peft")
+_RANK_VARIABLES = (
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    *("ACCELERATE_USE_CPU", "ACCELERATE_MIXED_PRECISION", "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"),
+)
 
 
 def make_deterministic() -> None:
@@ -28,12 +33,14 @@ def make_deterministic() -> None:
 def describe(loop: Loop) -> Document:
     devices = sorted(map(str, loop.devices))
     gpus = [device for device in loop.devices if device.type == "cuda"]
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     libraries = {n: sys.modules[n].__version__ for n in _LIBRARIES if n in sys.modules}
     return {
         "started": time.time(),
         "seed": torch.initial_seed(),
-        "rank": torch.distributed.get_rank() if distributed else None,
+        "rank": ranks.rank(),
+        "world_size": ranks.world_size(),
+        "sharded": loop.census.sharded,
+        "launch": None if ranks.rank() is None else _launch(),
         "versions": {"python": platform.python_version(), "torch": str(torch.__version__)}
         | libraries,
         "device": str(gpus[0]) if gpus else devices[-1] if devices else "cpu",
@@ -45,6 +52,12 @@ def describe(loop: Loop) -> Document:
         "switches": _switches(),
         "sources": _source_hashes(),
     }
+
+
+def _launch() -> Document:
+    """What it takes to start this rank without its launcher."""
+    environment = {name: os.environ[name] for name in _RANK_VARIABLES if name in os.environ}
+    return {"command": own_command(), "environment": environment}
 
 
 def _switches() -> Document:

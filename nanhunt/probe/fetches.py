@@ -101,7 +101,7 @@ class Fetches:
     def any_waiting(self) -> bool:
         if any(loader.held for loader in self.training):
             return True
-        return any(loader.held and loader.iterator() for loader in self._others)
+        return any(loader.held and loader.iterator() is not None for loader in self._others)
 
     def note_arguments(self, arguments: Any) -> None:
         """A fetch that reaches the model uncopied shows which batch it is for."""

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
+from nanhunt.errors import NanhuntError
 from nanhunt.probe import internals
 
 _DOTTABLE = (torch.float32, torch.float64)
@@ -15,6 +17,15 @@ Sizes = tuple[float, float]
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
     """A copy on the host. From CUDA it is valid once a later `Fence` has been passed."""
     return tensor.detach().to("cpu", non_blocking=tensor.is_cuda, copy=True)
+
+
+def as_figure(name: str, value: Any) -> torch.Tensor | float:
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return to_host(value)
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise NanhuntError(f"{name} is not a single number, so it cannot be logged.") from None
 
 
 class Fence:
@@ -35,7 +46,11 @@ class Fence:
 class Reading:
     """The L2 norm and the largest magnitude of each tensor. NaN shows in both."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor], *, largest: bool = True) -> None:
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], *, largest: bool = True, copies: Sequence[int] = ()
+    ) -> None:
+        """`copies`: how many ranks hold each tensor's values, so that they count only once."""
+        self._copies = copies
         self._sizes: list[Sizes] = [(0.0, 0.0)] * len(tensors)
         self._queued: list[tuple[list[int], torch.Tensor]] = []
         groups: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = {}
@@ -56,7 +71,10 @@ class Reading:
             for position, norm, largest in zip(positions, *table.tolist(), strict=True):
                 # A float32 norm overflows long before its tensor does: give a lower bound.
                 self._sizes[position] = (largest if math.isinf(norm) else norm, largest)
-        self._queued = []
+        for position, copies in enumerate(self._copies):
+            norm, largest = self._sizes[position]
+            self._sizes[position] = (norm / math.sqrt(copies), largest)
+        self._queued, self._copies = [], ()
         return self._sizes
 
 

@@ -1,8 +1,8 @@
 """The patches on torch that tell the loop what the script is doing."""
 
-import functools
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -19,24 +19,10 @@ from torch.optim.optimizer import (
 from nanhunt.probe import internals
 from nanhunt.probe.fetches import Fetch
 from nanhunt.probe.loop import Loop
+from nanhunt.probe.patching import undoing, wrap
 
 Result = TypeVar("Result")
 _INDICES, _POSITION = "_nanhunt_indices", "_nanhunt_position"
-
-
-def wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
-    """Replace `owner.name` by `hook(original, ...)`, which compiled code never sees."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
-            return original(*args, **kwargs)
-        return hook(original, *args, **kwargs)
-
-    setattr(owner, name, wrapper)
-    internals.hide_from_compiler(wrapper, callees_too=False)
-    internals.hide_from_compiler(getattr(hook, "__func__", hook), callees_too=False)
 
 
 class Hooks:
@@ -70,14 +56,20 @@ class Hooks:
         for owner in (nn.utils, nn.utils.clip_grad):
             wrap(owner, "clip_grad_norm_", self._clip_norm)
             wrap(owner, "clip_grad_value_", self._clip_value)
-        register_optimizer_step_pre_hook(self._before_step)
-        register_optimizer_step_post_hook(self._after_step)
+        undoing.append(register_optimizer_step_pre_hook(self._before_step).remove)
+        undoing.append(register_optimizer_step_post_hook(self._after_step).remove)
         for method in (Hooks.tell, Hooks._before_step, Hooks._after_step):
             internals.hide_from_compiler(method, callees_too=True)
-        os.register_at_fork(after_in_child=self.stop)
+        # This cannot be undone, so it must not keep the script's model alive.
+        stop = weakref.WeakMethod(self.stop)
+        os.register_at_fork(after_in_child=lambda: (method := stop()) and method())
 
     def stop(self) -> None:
         self.active, self.around_module = False, None
+
+    def finish(self, ending: dict[str, Any]) -> None:
+        self.tell(self.loop.finish, ending)
+        self.stop()
 
     def tell(self, event: Callable[..., Result], *args: Any, **kwargs: Any) -> Result | None:
         """Run a part of the probe. A fault in it ends the probe, never the training."""

@@ -61,7 +61,7 @@ def is_wrapper_name(name: str) -> bool:
 
 def dense_values(tensor: torch.Tensor) -> torch.Tensor:
     """The real numbers that this process holds of a tensor of any kind."""
-    tensor = getattr(tensor, "_local_tensor", tensor)
+    tensor = local_part(tensor)
     if tensor.is_sparse:
         tensor = tensor._values()
     elif tensor.is_nested or tensor.layout != torch.strided:
@@ -72,6 +72,27 @@ def dense_values(tensor: torch.Tensor) -> torch.Tensor:
 def norms(tensors: list[torch.Tensor], order: float) -> list[torch.Tensor]:
     wide = torch.float64 if tensors[0].dtype == torch.float64 else torch.float32
     return list(torch._foreach_norm(tensors, order, dtype=wide))
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Of a DTensor, this rank's shard."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def job_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def fake_group_arguments() -> dict[str, Any]:
+    """For `init_process_group`: a group whose collectives return at once."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    return {"backend": "fake", "store": FakeStore()}
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -124,13 +145,27 @@ def numpy_worker_seed(base_seed: int, worker: int) -> Any:
 
 def running_backward_node() -> tuple[int, Any] | None:
     """The sequence number of the autograd node that is running now, and the node."""
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    node = torch._C._current_autograd_node()
     return None if node is None else (node._sequence_nr(), node)
+
+
+def graph_nodes(loss: torch.Tensor) -> Iterator[Any]:
+    seen, pending = set(), [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending += [following for following, _ in node.next_functions]
+
+
+def leaves_of(loss: torch.Tensor) -> list[torch.Tensor]:
+    return [node.variable for node in graph_nodes(loss) if hasattr(node, "variable")]
 
 
 def newest_node_number() -> int:
     """Autograd makes an op's node just before the op reaches a dispatch mode."""
-    return int(torch._C._autograd._get_sequence_nr()) - 1  # type: ignore[attr-defined]
+    return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
 def arguments_of(op: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any, bool]]:

@@ -26,3 +26,11 @@ class Leg:
     # An experiment's changes, and the batch from which they apply.
     changes: Document = field(default_factory=dict)
     changes_from: int = 0
+    # By batch number: what the recording's guard did, and the optimizers that it held back.
+    guarded: dict[str, tuple[str, list[int]]] = field(default_factory=dict)
+
+    def repeat_guard(self, rows: list[Document], *, stop_too: bool) -> None:
+        sources = self.order if self.restart else range(len(rows))
+        for number, row in enumerate((rows[source] for source in sources), self.first):
+            if row.get("dropped") and (stop_too or row["guard"] != "stop"):
+                self.guarded[str(number)] = (row["guard"], row["dropped"])

@@ -12,11 +12,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from nanhunt.probe import internals, packing, user_code
+from nanhunt.probe import internals, packing, ranks, user_code
 from nanhunt.probe.batch import Batch, Gradients, StateReading, group_settings, weight_sample
 from nanhunt.probe.census import Census, Held, parameters_of
 from nanhunt.probe.fetches import Fetch, Fetches, Loader
 from nanhunt.probe.gauges import Reading, is_plain, to_host
+from nanhunt.probe.latecomer import Latecomer
+from nanhunt.probe.local_gradients import LocalGradients
 from nanhunt.probe.randomness import Randomness, States
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -83,6 +85,11 @@ class Loop:
         self.ever_updated = False
         # Where the script makes its optimizer, calls backward and steps, for advice on edits.
         self.lines: dict[str, dict[str, Any]] = {}
+        # The library that runs the backward pass, if it is one whose state no replay can reach.
+        self.engine: str | None = None
+        self.latecomer: Latecomer | None = None
+        self._local: LocalGradients | None = None
+        self._early_metrics: dict[str, torch.Tensor | float] = {}
         self._began = 0.0
         self._trains_in_eval_mode = False
         self._lead_in: States | None = None
@@ -137,6 +144,8 @@ class Loop:
     def before_call(self, module: nn.Module, arguments: Arguments) -> Arguments | None:
         """A call of a module from outside any module. None unless it is part of training."""
         batch = self.batch
+        if self.latecomer and self.grad_enabled:
+            self.latecomer.called(module)
         weighty = self.census.has_parameters(module)
         if not self._is_training(module, weighty):
             if weighty and batch is not None and not (batch.called or batch.backwards):
@@ -182,6 +191,8 @@ class Loop:
             self._scaled = (loss, to_host(internals.loss_scale(scaler)))
 
     def before_backward(self, loss: torch.Tensor) -> None:
+        if self.latecomer and not self.census.optimizers:
+            self.latecomer.adopt(internals.leaves_of(loss))
         if self.batch is None and self.census.optimizers:
             self._open()
         elif self.batch is not None and self.batch.stepped and self._turn_is_over(self.batch):
@@ -189,6 +200,8 @@ class Loop:
         if (batch := self.batch) is None:
             return
         self.census.pin()
+        if "backward" not in self.lines:
+            self.engine = user_code.foreign_engine()
         self._note_line("backward")
         self.fetches.adopt(first_batch=not self.ever_updated)
         batch.fetched_until = self.fetches.count
@@ -200,7 +213,9 @@ class Loop:
         if self._scaled is not None:
             (loss, batch.scale), self._scaled = self._scaled, None
         # A line search evaluates the loss many times; the first is the batch's.
-        if not (self.in_closure and batch.backwards and self._zeroed):
+        repeated = self.in_closure and batch.backwards and self._zeroed
+        # All but a pipeline's last stage start backward from activations.
+        if not repeated and not (self.engine and loss.numel() > 1):
             batch.add_loss(loss)
             name = loss.grad_fn.name() if loss.grad_fn else ""
             batch.summed.append(any(word in name for word in _AVERAGING_NODES))
@@ -213,10 +228,13 @@ class Loop:
         batch.backwards += 1
         self.gradients_ready = True
         self.listener.after_backward()
+        if self._local is not None:
+            batch.local_norm = self._local.take()
         for number, optimizer in enumerate(self.census.optimizers):
             if number not in batch.stepped:
                 having = [p for p in parameters_of(optimizer) if p.grad is not None]
-                reading = Reading([p.grad for p in having])  # type: ignore[misc]
+                gradients = [p.grad for p in having if p.grad is not None]
+                reading = Reading(gradients, copies=self.census.copies_of(gradients))
                 batch.gradients[number] = Gradients(having, reading, batch.scale)
 
     def zeroed(self) -> None:
@@ -260,14 +278,19 @@ class Loop:
         batch, number = self.batch, self._number(optimizer)
         if batch is None or number < 0 or (number in batch.stepped and not updated):
             return
+        optimizer = self.census.optimizers[number]
+        if not updated:
+            self.listener.before_update(batch, number, optimizer)
         batch.stepped.add(number)
         batch.settings[str(number)] = group_settings(optimizer)
         batch.updated |= updated
         self.ever_updated = True
         self._note_line("step")
-        if updated:
-            self.listener.after_update(optimizer)
+        self.listener.after_update(optimizer)
         self._mark(batch)
+
+    def add_metrics(self, figures: dict[str, torch.Tensor | float]) -> None:
+        (self.batch.metrics if self.batch else self._early_metrics).update(figures)
 
     def finish(self, ending: dict[str, Any]) -> None:
         batch = self.batch
@@ -279,13 +302,17 @@ class Loop:
                     self.fetches.adopt(first_batch=batch.number == 0)
                     batch.fetched_until = self.fetches.count
                 self._close(batch, last=True)
+        if self._local is not None:
+            self._local.close()
         self.listener.exited(ending)
+        self.batch = None
+        self.census.unpin()
 
     def _note_line(self, event: str) -> None:
         if event not in self.lines:
             self.lines[event] = dict(zip(("file", "line"), user_code.users_line(), strict=True))
 
-    def _lost_gradients(self, batch: Batch) -> bool:
+    def lost_gradients(self, batch: Batch) -> bool:
         """Known at once only on the CPU; elsewhere asking would make the host wait."""
         on_cpu = all(device.type == "cpu" for device in self.devices)
         return on_cpu and not all(math.isfinite(norm) for norm, _ in batch.gradient_sizes())
@@ -333,6 +360,7 @@ class Loop:
         fetched_until = self.batch.fetched_until if self.batch else 0
         self.batch = batch = Batch(self.next_number, fetched_until=fetched_until)
         self.next_number += 1
+        batch.metrics, self._early_metrics = self._early_metrics, {}
         self.listener.opened(batch)
         if batch.thorough:
             batch.weights_before = weight_sample(self.trained)
@@ -344,6 +372,9 @@ class Loop:
         self.devices = {tensor.device for tensor in state + self.trained}
         self.randomness.adopt(variables.generators, self.devices)
         self.census.copies, self.counter = variables.copies, variables.counter
+        self.census.sharded = any(ranks.shards_of(parameter) > 1 for parameter in self.trained)
+        if ranks.world_size() > 1 and not self.census.sharded:
+            self._local = LocalGradients(self.trained)
         reading = StateReading(self.census)
         for device in self.devices:
             if device.type == "cuda":
@@ -362,7 +393,7 @@ class Loop:
         for number, optimizer in enumerate(self.census.optimizers):
             if str(number) not in batch.settings:
                 batch.settings[str(number)] = group_settings(optimizer)
-        if self.census.optimizers and (last or batch.thorough or self._lost_gradients(batch)):
+        if self.census.optimizers and (last or batch.thorough or self.lost_gradients(batch)):
             batch.state = StateReading(self.census)
         before, batch.weights_before = batch.weights_before, None
         after = None if before is None else weight_sample(self.trained)

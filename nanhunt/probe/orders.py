@@ -7,6 +7,7 @@ from typing import NamedTuple
 VARIABLE = "NANHUNT_PROBE"
 BOOT_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 DEFAULT_BUDGET = 4 * 2**30
+GUARD_ACTIONS = ("warn", "stop", "skip", "lower-lr")
 
 
 class Orders(NamedTuple):
@@ -21,8 +22,12 @@ class Orders(NamedTuple):
     deterministic: bool = False
     budget: int = DEFAULT_BUDGET
     stop_when_dead: bool = False
+    guard: str | None = None
+    guard_factor: float | None = None
     # For experiments: loaders claim a great length, so that the script's loop does not run out.
     endless: bool = False
+    # The track of a rank that is to run without the rest of its job.
+    alone: str | None = None
 
     def environment(self) -> dict[str, str]:
         paths = filter(None, [BOOT_FOLDER, os.environ.get("PYTHONPATH")])

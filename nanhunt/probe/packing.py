@@ -87,7 +87,7 @@ def _pack_tensor(tensor: torch.Tensor) -> Tree:
     if not tensor.is_cpu:
         tree["device"] = str(tensor.device)
     if not tensor.is_contiguous():
-        tree["order"] = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+        tree["order"] = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
     return tree
 
 

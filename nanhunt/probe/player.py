@@ -20,14 +20,16 @@ from torch.utils.data import DataLoader
 
 from nanhunt.probe import conditions, packing, state
 from nanhunt.probe.batch import Batch
+from nanhunt.probe.brakes import Brakes
 from nanhunt.probe.changes import Changes
 from nanhunt.probe.feed import Feed
 from nanhunt.probe.fetches import Fetch, Loader
 from nanhunt.probe.gauges import Fence, Reading
-from nanhunt.probe.hooks import Hooks, wrap
+from nanhunt.probe.hooks import Hooks
 from nanhunt.probe.legs import Leg
 from nanhunt.probe.loop import Arguments, Listener, given_data
 from nanhunt.probe.orders import Orders
+from nanhunt.probe.patching import wrap
 from nanhunt.probe.protect.redirect import written_at
 from nanhunt.probe.tracing.inquest import Inquest
 from nanhunt.probe.tracing.refetch import Refetcher
@@ -46,6 +48,7 @@ class Player(Listener):
         self._leg = Leg()
         self._feed = Feed(track, self._leg, 0, endless=False)
         self._changes = Changes(self._loop)
+        self._brakes = Brakes(self._loop.census)
         # The place in the leg, or None during the batches that are wasted before it.
         self._position: int | None = None
         self._led_in = False
@@ -79,7 +82,10 @@ class Player(Listener):
             return
         batch.number = number = leg.first + self._position
         if leg.changes and number == max(leg.changes_from, leg.first):
-            self._changes.begin(leg.changes, continuing=leg.changes_from < leg.first)
+            ahead = [value for _, value in self._fetched]
+            self._changes.begin(leg.changes, ahead, continuing=leg.changes_from < leg.first)
+        if str(number) in leg.guarded:
+            self._brakes.remember_statistics()
         detailed = leg.detail_from is not None and number >= leg.detail_from
         batch.thorough = detailed or number % 8 == 7
         compiled = self._track.process.get("compiled") and number not in leg.trace
@@ -185,8 +191,15 @@ class Player(Listener):
         if self._position is not None:
             recorded = self._feed.settings(self._position).get(str(number), [])
             self._changes.before_update(optimizer, recorded)
+            batch.guard, dropped = self._leg.guarded.get(str(batch.number), (None, []))
+            if number in dropped:
+                self._brakes.drop(batch, number, optimizer)
+            # Recorded hyperparameters are the lowered ones already.
+            if not recorded:
+                self._brakes.lower_rate(optimizer)
 
     def after_update(self, optimizer: Optimizer) -> None:
+        self._brakes.release()
         self._changes.after_update()
 
     def _connect(self) -> None:
@@ -213,7 +226,7 @@ class Player(Listener):
     def _obey(self, order: Document) -> None:
         while "stash" in order:
             path = Path(order["stash"], f"{self._track.name}.safetensors")
-            state.write_snapshot(self._loop.census, path, gradients=True)
+            state.Snapshot(self._loop.census, gradients=True).write(path)
             order = self._ask({"stashed": True})
         if order.get("idle"):
             self._hooks.stop()
@@ -231,6 +244,8 @@ class Player(Listener):
         census, track = self._loop.census, self._track
         if "snapshot" in restart:
             state.load_snapshot(census, str(track.snapshot_file(restart["snapshot"])))
+        elif "brink" in restart:
+            state.load_snapshot(census, str(track.brink_file(restart["brink"])))
         elif "stash" in restart:
             state.load_snapshot(census, f"{restart['stash']}/{track.name}.safetensors")
         else:

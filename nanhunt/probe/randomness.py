@@ -25,9 +25,9 @@ class Randomness:
 
     def adopt(self, generators: dict[str, Any], devices: Iterable[torch.device]) -> None:
         self._generators |= generators
-        for device in devices:
-            if device.type == "cuda":
-                self._generators[str(device)] = torch.cuda.default_generators[device.index]
+        # Numbered in order, since a replay may get other GPUs than the recording had.
+        for number, index in enumerate(sorted(d.index for d in devices if d.type == "cuda")):
+            self._generators[f"cuda:{number}"] = torch.cuda.default_generators[index]
 
     def capture(self) -> States:
         return {name: self._state(name, source) for name, source in self._generators.items()}
@@ -40,7 +40,8 @@ class Randomness:
             elif isinstance(source, np.random.Generator):
                 source.bit_generator.state = unpack(state)
             elif source is np.random or isinstance(source, np.random.RandomState):
-                source.set_state((state[0], np.frombuffer(state[1], np.uint32), *state[2:]))
+                kind, key, position, has_gauss, gauss = state
+                source.set_state((kind, np.frombuffer(key, np.uint32), position, has_gauss, gauss))
             elif source is not None:
                 source.setstate((state[0], tuple(array("I", state[1])), state[2]))
 

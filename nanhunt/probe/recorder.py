@@ -3,43 +3,45 @@
 import os
 import signal
 import sys
-import time
 from collections import deque
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from nanhunt.probe import conditions, file_notes, internals, state
+from torch.optim import Optimizer
+
+from nanhunt.probe import conditions, file_notes, internals, ranks, state
 from nanhunt.probe.batch import Batch
 from nanhunt.probe.gauges import Fence
+from nanhunt.probe.guard import Guard
 from nanhunt.probe.loop import Listener, Loop
 from nanhunt.probe.orders import Orders
 from nanhunt.probe.retention import AFTERMATH, Retention, Stored
+from nanhunt.probe.snapshots import EARLY_BATCHES, Snapshots
 from nanhunt.probe.startup import warn_stopped
 from nanhunt.runs import frames
 from nanhunt.runs.frames import Document
 from nanhunt.runs.jsonfiles import append_line, dumps, write_document
+from nanhunt.runs.nodes import join
 from nanhunt.runs.track import Track
 from nanhunt.timeline.watch import Watch
 
-# A state of up to this many bytes is cheap to measure and to snapshot.
-_SMALL_STATE = 2**23
-_EARLY_BATCHES = 256
-_SNAPSHOT_SHARE_OF_TIME = 0.01
 _CHUNK_BATCHES = 64
 _MOST_IN_FLIGHT = 8
 
 
 class Recorder(Listener):
     def __init__(self, loop: Loop, track: Track, orders: Orders) -> None:
-        self._loop, self._track, self._orders = loop, track, orders
+        self._loop, self.track, self._orders = loop, track, orders
         self._retention = Retention(orders.budget)
         self._watch = Watch()
         self._process: Document = {}
         self._in_flight: deque[tuple[Batch, Fence]] = deque()
         self._positions: dict[int, int] = {}
         self._log = self._chunk = -1
-        self._state_size = 0
-        self._snapshot_due = 0.0
+        self._snapshots = Snapshots(loop.census, self._retention)
+        self.guard = Guard(loop, orders) if orders.guard else None
+        self._failing = False
         self._snapshot_planned = False
         self._stale_gradients = False
 
@@ -49,13 +51,28 @@ class Recorder(Listener):
             self._begin()
         elif self._snapshot_planned and not self._watch.spoiled:
             self._snapshot(number)
-        small = self._state_size <= _SMALL_STATE
-        early = number < _EARLY_BATCHES
-        spacing = 16 if early or not small else 128
-        due = (number + 1) % spacing == 0
-        self._snapshot_planned = due and (small or time.monotonic() >= self._snapshot_due)
+        if self.guard:
+            self.guard.opened()
+        small, early = self._snapshots.small, number < EARLY_BATCHES
+        self._snapshot_planned = self._snapshots.is_due(number + 1)
         sampled = (number + 1) % (8 if small else 16) == 0
         batch.thorough = sampled or (small and early) or self._watch.wants_detail(number)
+
+    def after_backward(self) -> None:
+        self._snapshots.before_weights_change()
+
+    def before_update(self, batch: Batch, number: int, optimizer: Optimizer) -> None:
+        if self._process["world_size"] > 1 and not self._process["sharded"] and not batch.stepped:
+            failing = batch.scale is None and self._loop.lost_gradients(batch)
+            if failing and not self._failing:
+                self._snapshots.take_at_brink(batch.number, self.track.brink_file(batch.number))
+            self._failing = failing
+        if self.guard:
+            self.guard.before_update(batch, number, optimizer, self.track)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        if self.guard:
+            self.guard.after_update()
 
     def closed(self, batch: Batch, *, last: bool) -> None:
         self._in_flight.append((batch, Fence(self._loop.devices)))
@@ -65,10 +82,15 @@ class Recorder(Listener):
     def exited(self, ending: dict[str, Any]) -> None:
         if self._process:
             self._flush(keep=0)
+            self._snapshots.finish()
             self._describe(ending=ending, compiled=internals.has_compiled())
+            for descriptor in {self._log, self._chunk} - {-1}:
+                os.close(descriptor)
 
     def failed(self, error: Exception) -> None:
         warn_stopped(error)
+        if self.guard:
+            self.guard.after_update()
         with suppress(OSError):
             self._describe(stopped=f"{type(error).__name__}: {error}")
 
@@ -79,8 +101,8 @@ class Recorder(Listener):
         following = batch.number + bool(batch.stepped or batch.cleared)
         if os.path.isfile(path):
             note = {"path": path, "batch": following, "step": step}
-            append_line(self._track.saves_file, note | {"modified": os.stat(path).st_mtime_ns})
-        file = self._track.fingerprint_file(following)
+            append_line(self.track.saves_file, note | {"modified": os.stat(path).st_mtime_ns})
+        file = self.track.fingerprint_file(following)
         if not file.exists() and not self._watch.spoiled:
             data = frames.encode(state.fingerprint(self._loop.census))
             file.parent.mkdir(exist_ok=True)
@@ -90,29 +112,22 @@ class Recorder(Listener):
     def _begin(self) -> None:
         loop = self._loop
         file_notes.training_began()
-        self._track.chunk_file(0).parent.mkdir(parents=True)
+        job = ranks.first_proposal("job", str(self.track.folder))
+        self.track = join(self.track, Path(job), ranks.rank())
+        self.track.chunk_file(0).parent.mkdir(parents=True)
         self._positions = loop.layer_positions()
-        self._process = conditions.describe(loop)
+        self._process = conditions.describe(loop) | {"job": Path(job).name}
         self._describe(layers=[[held.label, held.tensor.numel()] for held in loop.layers()])
-        self._log = os.open(self._track.log_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._log = os.open(self.track.log_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self._snapshot(0)
 
     def _describe(self, **facts: Any) -> None:
         self._process |= facts
-        write_document(self._track.process_file, self._process)
+        write_document(self.track.process_file, self._process)
 
     def _snapshot(self, number: int) -> None:
-        began, census = time.monotonic(), self._loop.census
-        gradients = self._stale_gradients
-        tensors = state.state_tensors(census, gradients=gradients)
-        self._state_size = size = sum(tensor.nbytes for tensor in tensors.values())
-        if size <= self._orders.budget / 3 and self._retention.make_room(number, size):
-            path = self._track.snapshot_file(number)
-            state.write_snapshot(census, path, gradients=gradients)
-            self._retention.snapshots.append(Stored(path, number, number, size))
-        # The first one lacks the optimizer's state, so later ones are up to three times as large.
-        cost = (time.monotonic() - began) * (1 if number else 3)
-        self._snapshot_due = began + cost / _SNAPSHOT_SHARE_OF_TIME
+        path = self.track.snapshot_file(number)
+        self._snapshots.take(number, path, gradients=self._stale_gradients)
 
     def _flush(self, keep: int) -> None:
         while self._in_flight and (len(self._in_flight) > keep or self._in_flight[0][1].passed()):
@@ -123,7 +138,10 @@ class Recorder(Listener):
     def _write(self, batch: Batch) -> None:
         row, watch = batch.row(self._loop.non_finite_at_start), self._watch
         if batch.number == 0:
-            self._describe(lines=self._loop.lines, first_step=self._script_step(batch))
+            loop = self._loop
+            self._describe(
+                lines=loop.lines, engine=loop.engine, first_step=self._script_step(batch)
+            )
         self._stale_gradients = "stale_gradients" in row.get("mistakes", ())
         for reason in watch.see(row):
             self._retention.pin(reason, batch.number)
@@ -159,7 +177,7 @@ class Recorder(Listener):
                 return
             if chunk is not None:
                 os.close(self._chunk)
-            chunks.append(chunk := Stored(self._track.chunk_file(number), number, number))
+            chunks.append(chunk := Stored(self.track.chunk_file(number), number, number))
             self._chunk = os.open(chunk.path, os.O_WRONLY | os.O_CREAT, 0o666)
         if os.write(self._chunk, data) < len(data):
             raise OSError("the disk is full")

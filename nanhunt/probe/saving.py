@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from nanhunt.probe import file_notes
-from nanhunt.probe.hooks import wrap
 from nanhunt.probe.import_hooks import after_import
+from nanhunt.probe.patching import wrap
 
 _STEP_KEYS = ("global_step", "step", "iter_num", "iteration")
 

@@ -1,15 +1,14 @@
 """The probe's first step in a Python process. It imports no torch: it waits for the script's."""
 
-import hashlib
 import os
 import sys
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
-from nanhunt.probe import file_notes, starting_states
+from nanhunt.probe import file_notes, identity, starting_states
 from nanhunt.probe.import_hooks import after_import
-from nanhunt.probe.orders import Orders, received
+from nanhunt.probe.orders import received
 from nanhunt.runs.run import Run
 
 
@@ -30,7 +29,8 @@ def start() -> None:
             print(f"nanhunt: cannot protect your files: {error!r}", file=sys.stderr)
             os._exit(2)
     try:
-        name = _claim_name(orders)
+        name = identity.claim_name(orders)
+        identity.number_children(name)
         if not orders.director:
             file_notes.install(run, orders)
         starting_states.install(run.starts / f"{name}.jsonl", orders)
@@ -55,17 +55,3 @@ def warn_stopped(error: BaseException) -> None:
     with suppress(Exception):
         reason = f"{type(error).__name__}: {error}"
         print(f"nanhunt: recording stopped, training goes on ({reason})", file=sys.stderr)
-
-
-def _claim_name(orders: Orders) -> str:
-    """A name that the same process of a later launch gets too."""
-    words = [word for word in sys.orig_argv[1:] if not word.startswith("-")]
-    program = "child" if "-c" in sys.orig_argv else os.path.basename(words[0] if words else "")
-    rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", ""))
-    stem = hashlib.sha256(os.fsencode(f"{program} {rank}")).hexdigest()[:8]
-    ordinal = 0
-    while True:
-        with suppress(FileExistsError):
-            os.mkdir(os.path.join(orders.claims, f"{stem}-{ordinal}"))
-            return f"{stem}-{ordinal}"
-        ordinal += 1

@@ -12,7 +12,7 @@ import xxhash
 
 from nanhunt.probe import internals
 from nanhunt.probe.census import Census, parameters_of
-from nanhunt.probe.gauges import is_plain
+from nanhunt.probe.gauges import Fence, is_plain, to_host
 from nanhunt.probe.packing import dtype_name, pack, tensor_bytes, tensor_from, unpack
 from nanhunt.runs import frames
 from nanhunt.runs.frames import Document
@@ -25,10 +25,10 @@ _REST = "rest"
 def state_tensors(census: Census, *, gradients: bool) -> dict[str, torch.Tensor]:
     tensors = {}
     for held in census.tensors():
-        if is_plain(held.tensor) and not held.tensor.is_quantized:
-            tensors[held.key] = held.tensor.detach()
-            if gradients and held.kind == "parameter" and held.tensor.grad is not None:
-                tensors[f"gradient/{held.key}"] = held.tensor.grad.detach().to_dense()
+        if is_plain(local := internals.local_part(held.tensor)) and not local.is_quantized:
+            tensors[held.key] = local.detach()
+            if gradients and held.kind == "parameter" and local.grad is not None:
+                tensors[f"gradient/{held.key}"] = local.grad.detach().to_dense()
     return tensors
 
 
@@ -44,22 +44,58 @@ def _rest(census: Census) -> Document:
     return {"optimizers": pack(optimizers), "scalers": [s.state_dict() for s in census.scalers]}
 
 
-def write_snapshot(census: Census, path: Path, *, gradients: bool) -> None:
-    tensors, storages = {}, set()
-    for key, tensor in state_tensors(census, gradients=gradients).items():
-        tensor = tensor.cpu().contiguous()
-        # safetensors refuses tensors that share memory.
-        tensors[key] = tensor.clone() if internals.storage_key(tensor) in storages else tensor
-        storages.add(internals.storage_key(tensor))
-    rest = frames.encode(_rest(census))
-    tensors[_REST] = tensor_from(rest, "uint8", [len(rest)])
-    path.parent.mkdir(exist_ok=True)
-    draft = path.with_suffix(".part")
-    try:
-        safetensors.torch.save_file(tensors, draft, {"nanhunt": json.dumps({"format": 1})})
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+class Snapshot:
+    """The state as it is now. On the CPU it must be written before training goes on."""
+
+    def __init__(self, census: Census, *, gradients: bool) -> None:
+        self.tensors = state_tensors(census, gradients=gradients)
+        self.size = sum(tensor.nbytes for tensor in self.tensors.values())
+        self._rest = frames.encode(_rest(census))
+        self._steady = {h.key for h in census.tensors() if h.kind in ("parameter", "optimizer")}
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._fence = Fence([])
+
+    @property
+    def on_cuda(self) -> bool:
+        return any(tensor.is_cuda for tensor in self.tensors.values())
+
+    def start_copying(self) -> None:
+        """Queue copies to the host. What only an update changes travels on a stream of its own."""
+        devices = {tensor.device for tensor in self.tensors.values() if tensor.is_cuda}
+        for device in devices:
+            self._streams[device] = torch.cuda.Stream(device)
+            self._streams[device].wait_stream(torch.cuda.current_stream(device))
+        for key, tensor in self.tensors.items():
+            with torch.cuda.stream(
+                self._streams.get(tensor.device) if key in self._steady else None
+            ):
+                self.tensors[key] = to_host(tensor)
+        self._fence = Fence(devices)
+
+    def hold_back_update(self) -> None:
+        """The device, not the host, waits for the copies."""
+        for device, stream in self._streams.items():
+            torch.cuda.current_stream(device).wait_stream(stream)
+
+    def write(self, path: Path) -> None:
+        self._fence.wait()
+        for stream in self._streams.values():
+            stream.synchronize()
+        tensors, storages = {}, set()
+        for key, tensor in self.tensors.items():
+            tensor = tensor.cpu().contiguous()
+            # safetensors refuses tensors that share memory.
+            tensors[key] = tensor.clone() if internals.storage_key(tensor) in storages else tensor
+            storages.add(internals.storage_key(tensor))
+        tensors[_REST] = tensor_from(self._rest, "uint8", [len(self._rest)])
+        self.tensors = {}
+        path.parent.mkdir(exist_ok=True)
+        draft = path.with_suffix(".part")
+        try:
+            safetensors.torch.save_file(tensors, draft, {"nanhunt": json.dumps({"format": 1})})
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def fingerprint(census: Census) -> Document:
@@ -103,7 +139,7 @@ def _restore(
     for held in census.tensors():
         if held.kind == "optimizer" or held.key not in keys:
             continue
-        saved, live = read(held.key), held.tensor
+        saved, live = read(held.key), internals.local_part(held.tensor)
         if saved.shape == live.shape and saved.dtype == live.dtype:
             if 0 not in live.stride():
                 live.data.copy_(saved)
@@ -111,7 +147,7 @@ def _restore(
             live.data = saved.to(live.device, copy=True)
         if held.kind == "parameter":
             key = f"gradient/{held.key}"
-            live.grad = read(key).to(live.device, copy=True) if key in keys else None
+            held.tensor.grad = read(key).to(live.device, copy=True) if key in keys else None
     slots: dict[str, list[str]] = {}
     for key in sorted(keys):
         slots.setdefault(key.rpartition("/")[0], []).append(key)
@@ -125,8 +161,9 @@ def _restore(
                 name, saved = key.rpartition("/")[2], read(key)
                 if name == "step" and not on_device:
                     state[name] = saved.clone()
-                elif saved.shape == parameter.shape:
-                    state[name] = torch.empty_like(parameter, dtype=saved.dtype).copy_(saved)
+                elif saved.shape == internals.local_part(parameter).shape:
+                    state[name] = torch.empty_like(parameter, dtype=saved.dtype)
+                    internals.local_part(state[name]).copy_(saved)
                 else:
                     state[name] = saved.to(parameter.device, copy=True)
             if state:

@@ -20,6 +20,11 @@ _NOT_THE_USERS = (_OURS, sysconfig.get_path("stdlib") + os.sep, "<")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STEP_NAMES = ("global_step", "iter_num", "iteration", "step")
 _SEARCH_DEPTH = 3
+_ENGINES = {
+    "deepspeed.runtime": "DeepSpeed",
+    "torch.distributed.pipelining": "pipeline parallelism",
+    "megatron.core": "Megatron",
+}
 
 
 @cache
@@ -52,6 +57,12 @@ def users_line() -> tuple[str | None, int | None]:
         if library and fallback[0] is None:
             fallback = (filename, frame.f_lineno)
     return fallback
+
+
+def foreign_engine() -> str | None:
+    modules = [str(frame.f_globals.get("__name__")) for frame in stack()]
+    calling = (name for key, name in _ENGINES.items() if any(m.startswith(key) for m in modules))
+    return next(calling, None)
 
 
 def source_files() -> list[str]:

@@ -12,6 +12,8 @@ from nanhunt.runs.track import Track
 from nanhunt.timeline.harm import is_broken, start_of_breakage
 
 Progress = Callable[[str], None]
+# These depend on the other ranks of a job.
+_SHARED = ("grad_norm", "grad_max", "param_norm")
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,8 @@ class Attempt:
                 progress(f"replaying batch {number} of {leg.first} to {last}")
                 self.traces = [row.pop("trace") for row in rows if "trace" in row] or self.traces
                 self.rows.append(rows[0])
-                self._check(tracks[0].rows[number], rows[0], traced=number in leg.trace)
+                own = {k: v for k, v in rows[0].items() if not director.alone or k not in _SHARED}
+                self._check(tracks[0].rows[number], own, traced=number in leg.trace)
                 if number >= last or (self.mismatch and stop_at_mismatch):
                     return
             reached = f"after batch {self.rows[-1]['batch']}" if self.rows else "before any batch"
@@ -93,6 +96,7 @@ class Attempt:
             ahead = [n for n in (window.last + 1, window.last + 2) if track.keeps(window.last, n)]
             leg.restart = restart.order
             leg.order = leg.settings = [*range(first, window.last + 1), *ahead]
+        leg.repeat_guard(track.rows, stop_too=True)
         return leg
 
     def _check(self, recorded: Document, replayed: Document, *, traced: bool) -> None:

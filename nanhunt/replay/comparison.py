@@ -8,6 +8,7 @@ from nanhunt.runs.frames import Document
 
 # Relative. After the onset small differences grow fast, so only the order of magnitude counts.
 TOLERANCES = {"loss": 0.02, "grad_norm": 0.1, "grad_max": 0.2, "param_norm": 0.01, "lr": 1e-6}
+TOLERANCES["local_grad_norm"] = TOLERANCES["grad_norm"]
 _DECADES_AFTER_ONSET = 0.5
 _HASHES = ("inputs", "labels")
 
@@ -21,20 +22,23 @@ class Difference:
 
 
 def is_identical(recorded: Document, replayed: Document) -> bool:
-    keys = (
-        key for key in (*_HASHES, *TOLERANCES, "skipped") if key in recorded and key in replayed
-    )
+    keys = (*_HASHES, *_figures(recorded, replayed), "skipped")
     return all(repr(recorded[key]) == repr(replayed[key]) for key in keys)
 
 
 def difference(recorded: Document, replayed: Document, *, after_onset: bool) -> Difference | None:
     """The first quantity that is out of tolerance; the data's hash, if that is the reason."""
-    for key, tolerance in TOLERANCES.items():
-        known = key in recorded and key in replayed
-        if known and not _close(recorded[key], replayed[key], tolerance, after_onset):
+    for key in _figures(recorded, replayed):
+        if not _close(recorded[key], replayed[key], TOLERANCES[key], after_onset):
             name = next((name for name in _HASHES if recorded[name] != replayed[name]), key)
             return Difference(recorded["batch"], name, recorded[name], replayed[name])
     return None
+
+
+def _figures(recorded: Document, replayed: Document) -> list[str]:
+    # A jump sets the rate at the update, so a batch without one shows the script's own.
+    unused = "lr" if recorded["skipped"] else None
+    return [key for key in TOLERANCES if key in recorded and key in replayed and key != unused]
 
 
 def _close(first: float | None, second: float | None, tolerance: float, loosely: bool) -> bool:

@@ -26,6 +26,8 @@ class Diagnosis:
     # The latest of the script's checkpoints from before the onset.
     checkpoint: Path | None = None
     notes: list[str] = field(default_factory=list)
+    # The rank whose own gradient or loss was the largest at the onset.
+    suspect_rank: int | None = None
 
     @property
     def track(self) -> Track:
@@ -34,6 +36,18 @@ class Diagnosis:
     @property
     def origin(self) -> Document | None:
         return self.trace.get("origin")
+
+    @property
+    def origin_rank(self) -> int | None:
+        return self.trace.get("rank", self.suspect_rank)
+
+    @property
+    def onset_rank(self) -> int | None:
+        return self.origin_rank if self.onset == self.failing else self.suspect_rank
+
+    @property
+    def stopped_by_guard(self) -> bool:
+        return self.verdict == "inconclusive" and self.track.rows[-1].get("guard") == "stop"
 
     @property
     def exit_status(self) -> int:

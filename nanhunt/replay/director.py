@@ -15,7 +15,7 @@ from nanhunt.probe.legs import Leg
 from nanhunt.replay.launch import Launch
 from nanhunt.replay.protection import view_of
 from nanhunt.replay.recording import orders_for
-from nanhunt.runs import frames
+from nanhunt.runs import frames, shards
 from nanhunt.runs.frames import Document
 from nanhunt.runs.run import Run
 from nanhunt.runs.track import Track
@@ -23,6 +23,8 @@ from nanhunt.runs.track import Track
 _POLL_SECONDS = 0.05
 _OUTPUT_LINES = 15
 _LONGEST_SOCKET_PATH = 100
+# Launchers insist on an address, though a rank that runs alone never uses it.
+_NO_MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
 
 class OutOfTime(Exception):
@@ -51,6 +53,8 @@ class Director:
         self._launch: Launch | None = None
         self._channels: dict[str, tuple[socket.socket, Any]] = {}
         self._output = session / "output.txt"
+        # One rank, without the rest of its job.
+        self.alone = len(tracks) < tracks[0].process["world_size"]
         self.launches = 0
         # What the script's process says of itself, and how it ended.
         self.process: Document = {}
@@ -73,7 +77,10 @@ class Director:
         while replies := self._exchange(order):
             reusing = False
             self.exhausted = any(reply["last"] for reply in replies)
-            yield [reply["row"] for reply in replies]
+            rows = [reply["row"] for reply in replies]
+            if self.process["sharded"]:
+                shards.merge(rows)
+            yield rows
             order = {"go": True}
         if reusing:
             # The loop ran out while it was winding back.
@@ -111,13 +118,15 @@ class Director:
             server.bind(address := f"{folder}/s")
             server.listen()
             orders = orders_for(self._run, director=address, endless=self._endless)
+            own = self._tracks[0].process["launch"] if self.alone else {}
             self._launch = Launch(
                 self._run,
-                orders,
+                orders._replace(alone=self._tracks[0].name if self.alone else None),
                 view_of(self._run),
                 self._session,
                 output=output,
-                environment=self._environment(),
+                environment=self._environment() | (own and _NO_MASTER | own["environment"]),
+                command=own.get("command"),
             )
             while len(self._channels) < len(self._tracks):
                 if not self._wait_for(server):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nanhunt.errors import NanhuntError
-from nanhunt.replay import remarks
+from nanhunt.replay import jobs, remarks
 from nanhunt.replay.attempts import Attempt, Progress, Window
 from nanhunt.replay.diagnosis import Diagnosis
 from nanhunt.replay.director import Director, OutOfTime
@@ -17,6 +17,7 @@ from nanhunt.replay.restarts import Restart, Restarts
 from nanhunt.replay.resuming import latest_checkpoint
 from nanhunt.replay.suspects import choose_tracks
 from nanhunt.runs.run import Run
+from nanhunt.runs.track import Track
 from nanhunt.timeline.harm import onset_before
 from nanhunt.units import duration
 
@@ -34,6 +35,7 @@ class Request:
     checkpoints: Path | None = None
     deadline: float | None = None
     keep_operands: bool = False
+    rank: int | None = None
 
 
 class Replay:
@@ -42,22 +44,34 @@ class Replay:
     ) -> None:
         require_batches(run)
         self._run, self._request, self._progress, self._announce = run, request, progress, announce
-        self._tracks, harm = choose_tracks(run)
+        if run.manifest["command"] is None:
+            raise NanhuntError(
+                f"run {run.name} was made by nanhunt.watch(), so it has no command to replay. "
+                "`nanhunt timeline` reads its log; for a replay, put the training in a script and "
+                "run `nanhunt hunt -- python train.py`."
+            )
+        self._job, harm = choose_tracks(run)
+        self._tracks = jobs.ranks_to_play(run, self._job, request.rank)
         self._found = Diagnosis(run, self._tracks, harm.verdict, harm.onset, harm.failing)
+        self._found.suspect_rank = self._job[0].process["rank"]
         self._check_request()
         self.restarts = Restarts(self._tracks, session, request.checkpoints)
         self._director = Director(
             run, self._tracks, session, device=request.device, deadline=request.deadline
         )
         self._crashed = run.manifest["exit_status"] not in (0, None, *_INTERRUPTIONS)
+        self._crashed &= not self._found.stopped_by_guard
 
     def diagnose(self) -> Diagnosis:
         found, track = self._found, self._tracks[0]
         found.notes += remarks.on_recording(track, self._run.manifest)
         window = self._window()
         try:
-            self._replay(window)
-            self._settle(window)
+            if reason := jobs.obstacle(self._tracks) or self._replay(window):
+                found.attempt = None
+                found.notes.append(f"This diagnosis comes from the recorded log alone: {reason}")
+            else:
+                self._settle(window)
         except (OutOfTime, KeyboardInterrupt):
             found.verdict = "inconclusive"
             found.notes.append("The replay was stopped before it had finished.")
@@ -66,7 +80,7 @@ class Replay:
         finally:
             self._director.close()
         if found.onset is not None:
-            found.layers = gradients_at(found.track, found.onset)
+            found.layers = gradients_at(found.track, found.onset, self._shards())
             found.checkpoint = self._checkpoint_before(found.onset)
         elif found.verdict == "healthy":
             found.notes += remarks.on_healthy_run(track)
@@ -79,6 +93,9 @@ class Replay:
                 raise NanhuntError(
                     f"{flag} {batch} is out of range: run {self._run.name} has batches 0 to {last}."
                 )
+
+    def _shards(self) -> list[Track]:
+        return self._job if self._job[0].process["sharded"] else []
 
     def _check_request(self) -> None:
         request = self._request
@@ -117,9 +134,9 @@ class Replay:
             last = max(last, first)
         return Window(min(first, last), last, onset, failing)
 
-    def _replay(self, window: Window) -> None:
-        """Leave the better of the two routes' attempts in the diagnosis."""
-        found, request = self._found, self._request
+    def _replay(self, window: Window) -> str | None:
+        """Leave the better route's attempt in the diagnosis. For a job, say why there is none."""
+        found, request, alone = self._found, self._request, self._director.alone
         seed_only = request.from_batch == 0
         # One batch earlier where that is possible, as the healthy one to compare a trace with.
         latest = min(window.first, max((window.failing or window.first + 1) - 1, 0))
@@ -127,6 +144,9 @@ class Replay:
         if not seed_only:
             restart = self.restarts.before(latest, through=window.last)
             restart = restart or self.restarts.before(window.first, through=window.last)
+        if alone and request.from_batch is None and window.failing is not None:
+            restart = self.restarts.at_brink(window.failing) or restart
+            window = replace(window, first=max(window.first, restart.batch if restart else 0))
         if request.checkpoints and not seed_only and not (restart and restart.checkpoint):
             found.notes.append(
                 f"No checkpoint in {request.checkpoints} holds this run's weights and optimizer "
@@ -136,16 +156,19 @@ class Replay:
             [restart, None] if restart and restart.batch else [None, restart][: 1 + bool(restart)]
         )
         attempts: list[Attempt] = []
-        for route in routes:
+        for route in [restart] if alone else routes:
             if route is None and not self._seed_is_affordable(window, only=not restart):
                 continue
             attempts.append(self._play(route, window, stop_early=bool(attempts)))
             if attempts[-1].matches:
                 break
         found.attempt = best = max(attempts, key=_merit)
+        if not best.rows and len(self._job) > 1 and found.onset is not None:
+            hint = "" if alone or self._shards() else " `replay --rank R` needs only one process."
+            return f"the job could not be replayed here.{hint} In the attempt, {best.problem}"
         if not best.rows:
             raise NanhuntError(f"the run could not be replayed: {best.problem}")
-        for attempt in attempts:
+        for attempt in [] if alone else attempts:
             if not attempt.matches and (attempt is best or best.matches):
                 found.notes.append(
                     remarks.on_mismatch(attempt, found.track, self._director.process)
@@ -154,6 +177,7 @@ class Replay:
             again = replace(window, last=best.failing or 0, failing=best.failing)
             retraced = self._play(best.restart, replace(again, first=min(again.first, again.last)))
             best.traces, found.attempt = retraced.traces, best
+        return None
 
     def _play(
         self, restart: Restart | None, window: Window, *, stop_early: bool = False
@@ -190,6 +214,10 @@ class Replay:
         found, attempt = self._found, self._found.attempt
         assert attempt is not None
         self._adopt_trace(attempt)
+        if self._director.alone:
+            found.notes.append(jobs.on_rank_alone(found, self._job[0]))
+        if found.stopped_by_guard:
+            return
         if found.origin and attempt.failing is not None:
             found.verdict, found.failing = "non_finite", attempt.failing
             found.onset = min(window.onset or 0, attempt.failing)
@@ -206,7 +234,7 @@ class Replay:
         elif found.onset is not None and attempt.mismatch and attempt.failing is None:
             rows = attempt.rows
             clean = onset_before([*rows, rows[-1]], len(rows)) == rows[-1]["batch"]
-            if attempt.mismatch.batch >= found.onset and clean:
+            if attempt.mismatch.batch >= found.onset and clean and not self._director.alone:
                 found.verdict = "not_reproduced"
 
     def _is_unfinished(self) -> bool:
@@ -228,8 +256,10 @@ class Replay:
                     phases.index(pair[0]["origin"]["phase"]),
                 ),
             )
-            self._found.trace = trace
-            self._found.tracks = [track, *(other for other in self._tracks if other is not track)]
+            self._found.trace = trace | {"rank": track.process["rank"]}
+            # Otherwise the trouble began earlier, perhaps on another rank.
+            if self._found.onset == self._found.failing:
+                self._found.tracks = [track, *(each for each in self._tracks if each is not track)]
 
     def _no_numeric_fault(self) -> str:
         track, manifest = self._tracks[0], self._run.manifest

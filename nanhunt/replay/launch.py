@@ -62,8 +62,9 @@ class Launch:
         *,
         output: IO[bytes] | int,
         environment: dict[str, str],
+        command: list[str] | None = None,
     ) -> None:
-        command, directory = run.manifest["command"], run.manifest["directory"]
+        command, directory = command or run.manifest["command"], run.manifest["directory"]
         require_program(command, directory)
         self._scratch = scratch = Path(tempfile.mkdtemp(prefix="launch-", dir=session))
         (scratch / "claims").mkdir()

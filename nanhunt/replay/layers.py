@@ -2,9 +2,11 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nanhunt.runs.track import Track
 
@@ -24,13 +26,21 @@ class LayerGradient:
     vanishing: bool
 
 
-def gradients_at(track: Track, batch: int) -> list[LayerGradient]:
+def _table(tracks: Sequence[Track], batches: list[int]) -> NDArray[np.float64]:
+    """By batch and layer: the norm and the maximum, over the shards if there are several."""
+    raw = [[np.frombuffer(t.batch(n)["layers"], np.float32) for n in batches] for t in tracks]
+    parts = np.array(raw, float).reshape(len(tracks), len(batches), -1, 2)
+    whole = np.stack([np.sqrt(np.square(parts[..., 0]).sum(0)), parts[..., 1].max(0)], axis=-1)
+    return np.where(parts[0] < 0, -1.0, whole)
+
+
+def gradients_at(track: Track, batch: int, shards: Sequence[Track] = ()) -> list[LayerGradient]:
     """In the model's order. Empty if that batch is no longer kept."""
-    if batch not in track.kept:
+    tracks = shards or [track]
+    kept = [n for n in range(batch - _HISTORY, batch + 1) if all(n in t.kept for t in tracks)]
+    if batch not in kept:
         return []
-    earlier = [n for n in range(batch - _HISTORY, batch) if n in track.kept]
-    tables = [np.frombuffer(track.batch(n)["layers"], np.float32) for n in (*earlier, batch)]
-    table = np.array(tables, float).reshape(len(tables), -1, 2)
+    earlier, table = kept[:-1], _table(tracks, kept)
     history = np.where(
         (table[:-1, :, 0] < 0) | np.isinf(table[:-1, :, 0]), np.nan, table[:-1, :, 0]
     )

@@ -1,5 +1,6 @@
 """Run a command with the recorder in it, for real or write-protected."""
 
+import math
 import os
 import secrets
 import shlex
@@ -14,7 +15,7 @@ from typing import Any
 
 from nanhunt import __version__
 from nanhunt.errors import NanhuntError
-from nanhunt.probe.orders import DEFAULT_BUDGET, Orders
+from nanhunt.probe.orders import DEFAULT_BUDGET, GUARD_ACTIONS, Orders
 from nanhunt.replay.launch import Launch, require_program, scratch_folder
 from nanhunt.replay.protection import View
 from nanhunt.runs.run import Run
@@ -34,17 +35,30 @@ _KEPT_VARIABLES = (
 )
 
 
+def check_guard(action: str | None, factor: float | None) -> None:
+    if action not in (None, *GUARD_ACTIONS):
+        raise NanhuntError(f"the guard cannot {action!r}. Choose from {', '.join(GUARD_ACTIONS)}.")
+    if factor is not None and action is None:
+        raise NanhuntError("a guard factor needs a guard. Add one, such as --guard warn.")
+    if factor is not None and not 1 < factor < math.inf:
+        raise NanhuntError(f"the guard factor is {factor}. Give a multiple above 1, such as 10.")
+
+
 def prepare(
     store: Path,
-    command: Sequence[str],
+    command: Sequence[str] | None,
     *,
     seed: int | None = None,
     deterministic: bool = False,
     budget: int = DEFAULT_BUDGET,
+    guard: str | None = None,
+    guard_factor: float | None = None,
     view: View | None = None,
 ) -> Run:
     """Make the run folder. With a view, the recording will be write-protected."""
-    require_program(command, os.getcwd())
+    check_guard(guard, guard_factor)
+    if command is not None:
+        require_program(command, os.getcwd())
     environment = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
     if environment.get("PYTHONHASHSEED", "random") in ("random", ""):
         # As random as Python's own choice, but a replay can make the same one.
@@ -53,13 +67,15 @@ def prepare(
     run.write_manifest(
         {
             "nanhunt": __version__,
-            "command": list(command),
+            "command": command and list(command),
             "directory": os.getcwd(),
             "started": time.time(),
             "environment": environment,
             "seed_option": seed,
             "deterministic": deterministic,
             "budget": budget,
+            "guard": guard,
+            "guard_factor": guard_factor,
             "protected": view is not None,
             "hidden": view.hidden if view else [],
             "checkpoints": view.checkpoint_folders if view else [],
@@ -77,6 +93,8 @@ def orders_for(run: Run, **more: Any) -> Orders:
         seed=manifest["seed_option"],
         deterministic=manifest["deterministic"],
         budget=manifest["budget"],
+        guard=manifest["guard"],
+        guard_factor=manifest["guard_factor"],
     )._replace(**more)
 
 
@@ -101,7 +119,7 @@ def record(run: Run, *, output: int | None = None) -> int:
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
-    _note_exit(run, status if status >= 0 else 128 - status)
+    note_exit(run, status if status >= 0 else 128 - status)
     return status
 
 
@@ -119,13 +137,19 @@ def record_protected(
             status = launch.process.wait(seconds)
         except (subprocess.TimeoutExpired, KeyboardInterrupt):
             status = 128 + signal.SIGINT
-    _note_exit(run, status)
+    note_exit(run, status)
 
 
 def require_batches(run: Run) -> None:
     if run.manifest and run.tracks:
         return
+    if run.manifest["command"] is None:
+        raise NanhuntError(f"no optimizer took a step while nanhunt.watch() recorded {run.name}.")
     status, command = run.manifest.get("exit_status"), shlex.join(run.manifest["command"])
+    if (run.folder / "tracks").exists() and not status:
+        raise NanhuntError(
+            f"the recording of `{command}` stopped in its first batch, as shown above."
+        )
     if status:
         raise NanhuntError(
             f"`{command}` failed with status {status} before it trained a batch, so there is no "
@@ -146,7 +170,7 @@ def _in_foreground() -> bool:
         return False
 
 
-def _note_exit(run: Run, status: int) -> None:
+def note_exit(run: Run, status: int) -> None:
     try:
         run.write_manifest(run.manifest | {"exit_status": status, "ended": time.time()})
     except OSError:

@@ -10,10 +10,11 @@ from nanhunt.replay.attempts import Attempt
 from nanhunt.runs.frames import Document
 from nanhunt.runs.track import Track
 from nanhunt.timeline.harm import is_broken
-from nanhunt.units import count, number
+from nanhunt.units import count, listing, number
 
 _NAMES = {"grad_norm": "gradient norm", "grad_max": "largest gradient", "param_norm": "weight norm"}
 _NAMES |= {"lr": "learning rate", "inputs": "hash of the inputs", "labels": "hash of the labels"}
+_NAMES["local_grad_norm"] = "rank's own gradient norm"
 _CONDITIONS = ("versions", "hardware", "threads", "switches")
 
 
@@ -84,6 +85,9 @@ def on_recording(track: Track, manifest: Document) -> list[str]:
         notes.append(f"The run was dead beyond doubt, so it was stopped after batch {last}.")
     elif "ending" not in track.process or (manifest["exit_status"] or 0) > 128:
         notes.append(f"The run was interrupted or is still going; its log ends at batch {last}.")
+    if guarded := [row["batch"] for row in track.rows if row.get("guard") not in (None, "stop")]:
+        did = "dropped the update of" if track.rows[guarded[0]]["dropped"] else "warned at"
+        notes.append(f"The guard {did} batch{'es' * (len(guarded) > 1)} {listing(guarded)}.")
     if track.process.get("compiled"):
         notes.append("The script uses torch.compile; ops are traced in eager mode.")
     return notes

@@ -53,6 +53,13 @@ class Restarts:
                 return restart
         return None if snapshot is None else Restart(snapshot, {"snapshot": snapshot})
 
+    def at_brink(self, batch: int) -> Restart | None:
+        track = self._tracks[0]
+        kept = batch in track.kept and track.brink_file(batch).exists()
+        return (
+            Restart(batch, {"brink": batch}) if kept and is_feedable(track.batch(batch)) else None
+        )
+
     def _from_checkpoint(self, batch: int) -> Restart | None:
         track = self._tracks[0]
         entries = [

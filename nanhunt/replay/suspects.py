@@ -6,7 +6,7 @@ from nanhunt.runs.run import Run
 from nanhunt.runs.track import Track
 from nanhunt.timeline.harm import Harm, assess
 
-_GRAVITY = {"non_finite": 0, "diverged": 1, "healthy": 2}
+_GRAVITY = {"non_finite": 0, "diverged": 1, "inconclusive": 2, "healthy": 3}
 
 
 def choose_tracks(run: Run) -> tuple[list[Track], Harm]:
@@ -17,19 +17,18 @@ def choose_tracks(run: Run) -> tuple[list[Track], Harm]:
         harm = harms[track]
         if harm.onset is None:
             return (_GRAVITY[harm.verdict], -track.process["started"], 0)
-        # Ranks share their gradients, but each has its own loss.
-        loss = track.rows[harm.onset]["loss"]
-        size = abs(loss) if loss is not None and math.isfinite(loss) else math.inf
-        return (_GRAVITY[harm.verdict], harm.onset, -size)
+        return (_GRAVITY[harm.verdict], harm.failing or 0, harm.onset)
 
-    lead = min(run.tracks, key=suspicion)
-    if lead.process["rank"] is None:
-        return [lead], harms[lead]
-    others = [
-        track for track in run.tracks if track.process["rank"] not in (None, lead.process["rank"])
-    ]
-    nearest_last = sorted(
-        others, key=lambda t: -abs(t.process["started"] - lead.process["started"])
-    )
-    ranks = {track.process["rank"]: track for track in nearest_last}
-    return [lead, *(ranks[rank] for rank in sorted(ranks))], harms[lead]
+    worst = min(run.tracks, key=suspicion)
+    harm, job = harms[worst], worst.process["job"]
+    ranks = [t for t in run.tracks if t.process["job"] == job]
+    if harm.onset is not None:
+        ranks.sort(key=lambda track: _own_figures(track, harm.onset or 0), reverse=True)
+    return ranks, harm
+
+
+def _own_figures(track: Track, batch: int) -> list[float]:
+    """Ranks share their gradients after the all-reduce, but not before, nor their losses."""
+    row = track.rows[batch] if batch < len(track.rows) else {}
+    sizes = (abs(row.get(key) or 0) for key in ("local_grad_norm", "loss"))
+    return [size if math.isfinite(size) else math.inf for size in sizes]

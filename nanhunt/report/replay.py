@@ -75,8 +75,10 @@ def next_step(found: Diagnosis) -> tuple[str, str]:
     name, command = shlex.quote(found.run.name), shlex.join(found.run.manifest["command"])
     if found.verdict == "healthy":
         return "Nothing needs fixing. To see the other recordings:", "nanhunt runs"
-    if found.verdict == "inconclusive":
+    if found.verdict == "inconclusive" and not found.stopped_by_guard:
         return "To replay it to the end:", f"nanhunt replay {name}"
+    if found.attempt is None:
+        return resume_advice(found) + "To see the curves:", f"nanhunt timeline {name}"
     if found.verdict == "not_reproduced":
         advice = "Check the hardware, then train again; a fault in the program would recur:"
         return resume_advice(found) + advice, f"nanhunt record -- {command}"

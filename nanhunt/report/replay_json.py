@@ -49,7 +49,9 @@ def replay_document(found: Diagnosis) -> Document:
     return {
         "verdict": found.verdict,
         "seed": found.track.process["seed"],
-        "onset": None if onset is None else {"batch": onset, "step": found.track.step(onset)},
+        "onset": None
+        if onset is None
+        else {"batch": onset, "step": found.track.step(onset), "rank": found.onset_rank},
         "origin": _origin(found),
         "replay": _replay(found),
         "run": found.run.name,
@@ -69,7 +71,7 @@ def _origin(found: Diagnosis) -> Document | None:
     path = [step | {"file": shown_path(found, step["file"])} for step in origin.get("path", [])]
     return {key: origin.get(key) for key in (*_ORIGIN_KEYS, *_ORIGIN_DETAILS)} | {
         "file": shown_path(found, origin.get("file")),
-        "rank": found.track.process["rank"],
+        "rank": found.origin_rank,
         "step": found.track.step(origin["batch"]),
         "source": source_line(found, origin),
         "path": [
@@ -88,6 +90,6 @@ def _replay(found: Diagnosis) -> Document | None:
         "from_batch": attempt.window.first if restart else 0,
         "to_batch": attempt.rows[-1]["batch"],
         "restart_batch": restart.batch if restart else 0,
-        "checkpoint": shown_path(found, restart and restart.checkpoint),
+        "checkpoint": shown_path(found, restart.checkpoint if restart else None),
         "difference": attempt.mismatch and asdict(attempt.mismatch),
     }

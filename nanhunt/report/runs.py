@@ -32,7 +32,7 @@ def print_runs(summaries: list[Document]) -> None:
             f"{summary['batches'] or 0:,}",
             summary["verdict"] or "-",
             units.size(summary["bytes"]),
-            summary["error"] or shlex.join(summary["command"]),
+            summary["error"] or shlex.join(summary["command"] or []) or "(nanhunt.watch)",
         ]
         for summary in summaries
     ]

@@ -35,6 +35,9 @@ def headline(found: Diagnosis) -> str:
         return f"This run diverged at {onset} and never recovered, though it stayed finite."
     if found.verdict == "not_reproduced":
         return f"This run broke at {onset}, but the same batch replays clean."
+    if found.stopped_by_guard:
+        last = batch_name(found, len(found.track.rows) - 1)
+        return f"The guard stopped this run at {last}, before the update reached the weights."
     if found.verdict == "inconclusive":
         return "No verdict yet." + (
             f" Trouble begins at {onset}." if onset else " No trouble was seen."
@@ -55,6 +58,7 @@ def when(found: Diagnosis) -> str | None:
         if at[key] is not None and math.isfinite(at[key])
     ]
     began = f"The trouble began at {batch_name(found, found.onset)}"
+    began += "" if found.onset_rank is None else f", on rank {found.onset_rank}"
     return (
         f"{began}: {' and '.join(changes)}, with everything still finite."
         if changes
@@ -64,9 +68,12 @@ def when(found: Diagnosis) -> str | None:
 
 def where(found: Diagnosis) -> str | None:
     if (origin := found.origin) is None:
-        lost = found.verdict == "non_finite"
-        return "The replay did not fail in the same way, so no op can be named." if lost else None
-    rank = found.track.process["rank"]
+        if found.verdict != "non_finite":
+            return None
+        why = "The replay did not fail in the same way" if found.attempt else "It was not replayed"
+        hint = "" if found.origin_rank is None else f" The log points to rank {found.origin_rank}."
+        return f"{why}, so no op can be named.{hint}"
+    rank = found.origin_rank
     return (
         _birth(found, origin)
         + ("" if rank is None else f" That was on rank {rank}.")

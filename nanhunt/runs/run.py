@@ -4,6 +4,7 @@ from functools import cached_property
 from pathlib import Path
 
 from nanhunt.errors import NanhuntError
+from nanhunt.runs import shards
 from nanhunt.runs.frames import Document
 from nanhunt.runs.jsonfiles import read_document, read_lines, write_document
 from nanhunt.runs.track import Track
@@ -19,6 +20,8 @@ class Run:
         self.files_file = folder / "files.jsonl"
         self.originals = folder / "originals"
         self.starts = folder / "starts"
+        self.joined_file = folder / "joined.json"
+        self.several_nodes_file = folder / "several-nodes"
 
     @cached_property
     def manifest(self) -> Document:
@@ -46,7 +49,17 @@ class Run:
         """The processes that logged a batch, in the order in which they began to train."""
         found = (Track(folder) for folder in self.folder.glob("tracks/*"))
         logged = [t for t in found if t.log_file.exists() and t.log_file.stat().st_size]
-        return sorted(logged, key=lambda t: (t.process.get("rank") or 0, t.process["started"]))
+        logged.sort(key=lambda t: (t.process.get("rank") or 0, t.process["started"]))
+        jobs: dict[str, list[Track]] = {}
+        for track in logged:
+            if track.process["sharded"]:
+                jobs.setdefault(track.process["job"], []).append(track)
+        for ranks in jobs.values():
+            for track in ranks:
+                del track.rows[min(len(each.rows) for each in ranks) :]
+            for rows in zip(*(track.rows for track in ranks), strict=True):
+                shards.merge(rows)
+        return logged
 
     @property
     def seed(self) -> int | None:

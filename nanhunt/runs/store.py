@@ -49,7 +49,8 @@ def new_run(store: Path) -> Run:
 def all_runs(store: Path) -> list[Run]:
     """Oldest first."""
     folders = (path.parent for path in store.glob(f"*/{MANIFEST}"))
-    return [Run(folder) for folder in sorted(folders) if _NAME.fullmatch(folder.name)]
+    runs = (Run(folder) for folder in sorted(folders) if _NAME.fullmatch(folder.name))
+    return [run for run in runs if not run.joined_file.exists()]
 
 
 def find_run(store: Path, name: str | None = None, seed: int | None = None) -> Run:

@@ -18,6 +18,7 @@ FIGURES = (
     "update_ratio",
     "state_norm",
     "output_max",
+    "local_grad_norm",
 )
 
 
@@ -34,9 +35,14 @@ class Track:
         self.process_file = folder / "process.json"
         self.log_file = folder / "log.jsonl"
         self.saves_file = folder / "saves.jsonl"
+        self.stopped_file = folder / "stopped.pt"
 
     def snapshot_file(self, batch: int) -> Path:
         return self.folder / "snapshots" / f"{batch:09d}.safetensors"
+
+    def brink_file(self, batch: int) -> Path:
+        """A rank's state just before its first failing update."""
+        return self.folder / "brink" / f"{batch:09d}.safetensors"
 
     def fingerprint_file(self, batch: int) -> Path:
         return self.folder / "fingerprints" / f"{batch:09d}.bin"
@@ -58,6 +64,8 @@ class Track:
                 for key in FIGURES:
                     if isinstance(row.get(key), str):
                         row[key] = float(row[key])
+                if "metrics" in row:
+                    row["metrics"] = {name: float(value) for name, value in row["metrics"].items()}
             except (KeyError, ValueError):
                 raise NanhuntError(
                     f"{self.log_file} is damaged: batch {number} is missing or unreadable. "

@@ -15,7 +15,7 @@ _COLLAPSE_WINDOW = 50
 
 @dataclass(frozen=True)
 class Harm:
-    verdict: str  # healthy, diverged or non_finite
+    verdict: str  # healthy, diverged, non_finite, or inconclusive if a guard stopped the run
     onset: int | None = None
     failing: int | None = None
 
@@ -34,6 +34,9 @@ def assess(rows: list[Document]) -> Harm:
     failing = _first_lasting_harm(rows)
     if failing is not None:
         return Harm("non_finite", onset_before(rows, failing), rows[failing]["batch"])
+    if rows and rows[-1].get("guard") == "stop":
+        last = len(rows) - 1
+        return Harm("inconclusive", onset_before(rows, last), last if is_broken(rows[-1]) else None)
     excursion = final_excursion(*series(rows))
     if excursion and excursion.lasting:
         return Harm("diverged", rows[excursion.start]["batch"])

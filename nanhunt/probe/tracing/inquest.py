@@ -14,7 +14,7 @@ from nanhunt.probe.tracing import describe
 from nanhunt.probe.tracing.blame import Blame, Taint
 from nanhunt.probe.tracing.graph import Place, Value
 from nanhunt.probe.tracing.refetch import Refetcher
-from nanhunt.probe.tracing.tracer import Tracer, graph_nodes
+from nanhunt.probe.tracing.tracer import Tracer
 from nanhunt.runs.frames import Document
 from nanhunt.runs.samples import batch_axis
 
@@ -58,7 +58,7 @@ class Inquest:
 
     def before_backward(self, loss: torch.Tensor) -> None:
         self._losses += filter(None, [self._tracer.observe("loss", loss)])
-        for node in graph_nodes(loss):
+        for node in internals.graph_nodes(loss):
             node.register_hook(lambda grads, _, node=node: self._node_returned(node, grads))
 
     def after_backward(self) -> None:

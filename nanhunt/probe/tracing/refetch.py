@@ -35,12 +35,12 @@ class Refetcher:
             self._wind_worker(fetch, batch, deadline)
         value, taint = _traced(lambda: self._fetch(fetch.indices))
         if packing.hashes([packing.pack(value)]) == packing.hashes([fetch.data]):
-            return taint and (taint, True)
+            return (taint, True) if taint else None
         for _ in range(_MOST_TRIES):
             if taint or time.monotonic() > deadline:
                 break
             taint = _traced(lambda: self._fetch(samples))[1]
-        return taint and (taint, False)
+        return (taint, False) if taint else None
 
     def _wind_worker(self, fetch: Fetch, batch: int, deadline: float) -> None:
         """Seed as the worker was seeded, and repeat the fetches that it made before."""

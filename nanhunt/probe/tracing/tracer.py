@@ -1,7 +1,7 @@
 """A dispatch mode that notes the range of every value that every op reads and writes."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -157,13 +157,3 @@ def _lane(value: Any, lane: int, lanes: int) -> Any:
 
 def _key(tensor: torch.Tensor) -> int:
     return internals.storage_key(tensor) if is_plain(tensor) else id(tensor)
-
-
-def graph_nodes(loss: torch.Tensor) -> Iterator[Any]:
-    seen, pending = set(), [loss.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            yield node
-            pending += [following for following, _ in node.next_functions]

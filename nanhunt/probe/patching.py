@@ -1,0 +1,37 @@
+"""Replace torch's functions, and put them back."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_compiling
+
+from nanhunt.probe import internals
+
+undoing: list[Callable[[], object]] = []
+
+
+def wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    """Replace `owner.name` by `hook(original, ...)`, which compiled code never sees."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(*args, **kwargs)
+        return hook(original, *args, **kwargs)
+
+    def undo() -> None:
+        # Another library may have put its own patch on top.
+        if getattr(owner, name) is wrapper:
+            setattr(owner, name, original)
+
+    setattr(owner, name, wrapper)
+    undoing.append(undo)
+    internals.hide_from_compiler(wrapper, callees_too=False)
+    internals.hide_from_compiler(getattr(hook, "__func__", hook), callees_too=False)
+
+
+def undo_all() -> None:
+    while undoing:
+        undoing.pop()()

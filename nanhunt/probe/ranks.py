@@ -1,0 +1,58 @@
+"""This process's place in a job. Ranks talk through the job's store, never by a collective."""
+
+import math
+import os
+from collections import deque
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from nanhunt.probe import internals
+
+_PATIENCE = timedelta(minutes=2)
+_posted: deque[str] = deque()
+
+
+def rank() -> int | None:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else None
+
+
+def world_size() -> int:
+    return 1 if rank() is None else dist.get_world_size()
+
+
+def shards_of(tensor: torch.Tensor) -> int:
+    """Into how many parts a DTensor is cut."""
+    placements = enumerate(getattr(tensor, "placements", ()))
+    sizes = (tensor.device_mesh.size(n) for n, each in placements if not each.is_replicate())  # type: ignore[attr-defined]
+    return int(math.prod(sizes))
+
+
+def first_proposal(topic: str, proposal: str) -> str:
+    """The same answer on every rank, without waiting for any."""
+    if world_size() == 1:
+        return proposal
+    return bytes(internals.job_store().compare_set(_key(topic), "", proposal)).decode()
+
+
+def agreed_norm(own: float, topic: str, *, sharded: bool) -> float:
+    """The norm over all shards; for replicas, the worst. Raises if a rank stays silent."""
+    if world_size() == 1:
+        return own
+    store, keys = internals.job_store(), [_key(f"{topic}/{n}") for n in range(world_size())]
+    _posted.append(keys[dist.get_rank()])
+    store.set(_posted[-1], repr(own))
+    store.wait(keys, _PATIENCE)
+    norms = [float(text) for text in store.multi_get(keys)]
+    # Every rank has posted this topic, so each has read the one before.
+    if len(_posted) > 1:
+        store.delete_key(_posted.popleft())
+    if any(map(math.isnan, norms)):
+        return math.nan
+    return math.hypot(*norms) if sharded else max(norms)
+
+
+def _key(topic: str) -> str:
+    # torchrun's store outlives the workers that it restarts.
+    return f"nanhunt/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{topic}"

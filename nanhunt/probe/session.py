@@ -1,0 +1,59 @@
+"""The probe for one `with nanhunt.watch()` block."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from nanhunt.errors import NanhuntError
+from nanhunt.probe import attach, patching, ranks
+from nanhunt.probe.guard import Guard
+from nanhunt.probe.hooks import Hooks
+from nanhunt.probe.latecomer import Latecomer
+from nanhunt.probe.loop import Loop
+from nanhunt.probe.orders import Orders, received
+from nanhunt.probe.recorder import Recorder
+from nanhunt.runs.run import Run
+
+_watching = False
+
+
+def is_launched() -> bool:
+    return attach.launched is not None
+
+
+def require_none() -> None:
+    if _watching:
+        raise NanhuntError("nanhunt.watch() is already recording. Leave that block first.")
+
+
+@contextmanager
+def own(run: Run, orders: Orders) -> Iterator[Hooks]:
+    global _watching
+    hooks, ending, _watching = Hooks(Loop()), {}, True
+    hooks.loop.latecomer = Latecomer(hooks.loop.census)
+    attach.install_recorder(hooks, run.track(f"watch-{ranks.rank() or 0}"), orders)
+    try:
+        yield hooks
+    except BaseException as error:
+        ending = {"error": type(error).__name__, "message": str(error)[:300]}
+        raise
+    finally:
+        hooks.finish(ending)
+        patching.undo_all()
+        _watching = False
+
+
+@contextmanager
+def joined(guard: str | None, factor: float | None) -> Iterator[tuple[Hooks, Path]]:
+    """Under `nanhunt record` or a replay, which have their probe in place already."""
+    hooks, orders = attach.launched, received()
+    assert hooks is not None and orders is not None
+    recorder = hooks.loop.listener
+    adding = guard is not None and orders.guard is None
+    if adding and isinstance(recorder, Recorder):
+        recorder.guard = Guard(hooks.loop, orders._replace(guard=guard, guard_factor=factor))
+    try:
+        yield hooks, Path(orders.run)
+    finally:
+        if adding and isinstance(recorder, Recorder):
+            recorder.guard = None

@@ -1,0 +1,94 @@
+"""Recording from inside Python, for notebooks, and a run's log as a DataFrame."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, SupportsFloat
+
+from nanhunt.errors import NanhuntError
+from nanhunt.replay import recording
+from nanhunt.replay.suspects import choose_tracks
+from nanhunt.runs import store
+from nanhunt.runs.run import Run
+
+if TYPE_CHECKING:
+    import pandas
+
+    from nanhunt.probe.hooks import Hooks
+
+_COLUMNS = (
+    *("batch", "time", "loss", "grad_norm", "grad_max", "clipped", "skipped", "guard", "lr"),
+    *("loss_scale", "param_norm", "update_ratio", "state_norm", "output_max"),
+)
+# Nothing can be replayed, so only the per-layer figures of recent batches are worth keeping.
+_BUDGET = 2**28
+
+
+class RecordedRun:
+    """What `watch` yields and `load_run` returns."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.name = folder.name
+        # Whether a guard ended the `with` block.
+        self.stopped = False
+        self._hooks: Hooks | None = None
+
+    def log(self, **metrics: SupportsFloat) -> None:
+        """Add figures of your own, such as `val_loss`, to the latest batch."""
+        if self._hooks is None:
+            raise NanhuntError("log() works only inside `with nanhunt.watch() as run:`.")
+        if taken := metrics.keys() & set(_COLUMNS):
+            raise NanhuntError(f"nanhunt logs {min(taken)} itself. Give yours another name.")
+        from nanhunt.probe.gauges import as_figure
+
+        figures = {name: as_figure(name, value) for name, value in metrics.items()}
+        self._hooks.tell(self._hooks.loop.add_metrics, figures)
+
+    def table(self) -> "pandas.DataFrame":
+        """The log so far, a row for each batch. Of a distributed job, the suspect rank's."""
+        import pandas
+
+        run = Run(self.folder)
+        rows = choose_tracks(run)[0][0].rows if run.manifest and run.tracks else []
+        own = pandas.DataFrame([row.get("metrics", {}) for row in rows])
+        return pandas.DataFrame(rows, columns=list(_COLUMNS)).join(own)
+
+
+def load_run(run: str | os.PathLike[str] | None = None) -> RecordedRun:
+    """By name or folder; by default the latest."""
+    name = None if run is None else os.fspath(run)
+    return RecordedRun(store.find_run(store.store_folder(), name).folder)
+
+
+@contextmanager
+def watch(*, guard: str | None = None, guard_factor: float | None = None) -> Iterator[RecordedRun]:
+    """Record the training inside the block. `guard` is warn, stop, skip or lower-lr."""
+    recording.check_guard(guard, guard_factor)
+    from nanhunt.probe import session
+    from nanhunt.probe.guard import GuardStop
+
+    with (session.joined if session.is_launched() else _own_session)(guard, guard_factor) as found:
+        hooks, folder = found
+        run = RecordedRun(folder)
+        run._hooks = hooks
+        try:
+            yield run
+        except GuardStop:
+            run.stopped = True
+        finally:
+            run._hooks = None
+
+
+@contextmanager
+def _own_session(guard: str | None, factor: float | None) -> Iterator[tuple["Hooks", Path]]:
+    from nanhunt.probe import session
+
+    session.require_none()
+    run = recording.prepare(
+        store.store_folder(), None, budget=_BUDGET, guard=guard, guard_factor=factor
+    )
+    with store.recording(run), session.own(run, recording.orders_for(run)) as hooks:
+        yield hooks, run.folder
+    recording.note_exit(run, 0)

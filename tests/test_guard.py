@@ -1,0 +1,112 @@
+"""The guard, from the command line and from Python."""
+
+import math
+import random
+
+import pytest
+import torch
+
+from nanhunt.runs.store import find_run
+from nanhunt.timeline.tripwire import Tripwire
+from tests.support import answer, copy_case, nanhunt, run
+
+
+def guarded(name, folder, action):
+    process = nanhunt(copy_case(name, folder), "record", "--guard", action, "--", "python", f"{name}.py")
+    return process, find_run(folder / ".nanhunt").tracks[0]
+
+
+def fired(track):
+    return [row["batch"] for row in track.rows if row.get("guard")]
+
+
+def test_stop_keeps_the_state_from_before_the_update_and_hunt_finds_the_cause(tmp_path):
+    process, track = guarded("story", tmp_path, "stop")
+    assert process.returncode == 1
+    assert "Traceback" not in process.stderr
+    assert str(track.stopped_file) in process.stderr
+    assert fired(track) == [40] == [len(track.rows) - 1]
+    kept = torch.load(track.stopped_file, weights_only=True)
+    norm = math.hypot(*(tensor.norm().item() for tensor in kept["model"].values()))
+    assert norm == pytest.approx(track.rows[39]["param_norm"], rel=1e-6)
+    assert track.rows[40]["state_norm"] == track.rows[39]["state_norm"]
+    hunted = nanhunt(tmp_path, "hunt", "--json")
+    found = answer(hunted)
+    assert (hunted.returncode, found["verdict"], found["onset"]["batch"]) == (1, "inconclusive", 40)
+    assert (found["replay"]["fidelity"], found["cause"]["samples"]) == ("exact", [199])
+
+
+@pytest.mark.parametrize(("action", "rate", "start"), [("skip", 0.05, 39), ("lower-lr", 0.025, 0)])
+def test_dropping_the_update_saves_the_story_and_replays(tmp_path, action, rate, start):
+    process, track = guarded("story", tmp_path, action)
+    assert (process.returncode, fired(track)) == (0, [40])
+    assert (track.rows[39]["lr"], track.rows[-1]["lr"]) == (0.05, rate)
+    assert track.rows[-1]["loss"] < track.rows[0]["loss"] / 2
+    found = answer(nanhunt(tmp_path, "replay", "--json", "--from-batch", start))
+    assert (found["verdict"], found["replay"]["fidelity"]) == ("healthy", "exact")
+
+
+NOTEBOOK = """
+import torch, nanhunt
+from torch import nn
+
+def make():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 10, 0.5)
+
+def train(model, optimizer, schedule, run=None):
+    for step in range(40):
+        x = torch.randn(16, 4) * (float("nan") if step == 25 else 1)
+        optimizer.zero_grad()
+        (model(x) - x[:, :1]).square().mean().backward()
+        optimizer.step()
+        schedule.step()
+        if run and step % 10 == 9:
+            run.log(val_loss=torch.tensor(step / 2))
+
+untouched = nn.Module.__call__, torch.autograd.backward, torch.save
+dead = make()
+train(*dead)
+parts = make()
+with nanhunt.watch(guard="lower-lr") as run:
+    train(*parts, run)
+assert all(tensor.isfinite().all() for tensor in parts[0].state_dict().values())
+log = nanhunt.load_run(run.name).table()
+assert log.batch.tolist() == list(range(40))
+assert log.guard.dropna().to_dict() == {25: "lower-lr"}
+assert log.val_loss.dropna().to_dict() == {9: 4.5, 19: 9.5, 29: 14.5, 39: 19.5}
+assert log.lr[[0, 24, 26, 39]].tolist() == [0.01, 0.0025, 0.00125, 0.000625]
+assert log.param_norm.notna().all()
+
+with nanhunt.watch(guard="stop") as run:
+    train(*make())
+assert run.stopped and len(run.table()) == 26
+assert untouched == (nn.Module.__call__, torch.autograd.backward, torch.save)
+"""
+
+
+def test_watching_a_notebook_that_still_holds_a_dead_model(tmp_path):
+    process = run(tmp_path, "python", "-c", NOTEBOOK)
+    assert process.returncode == 0, process.stderr
+    listed = answer(nanhunt(tmp_path, "runs", "--json"))["runs"]
+    assert [each["verdict"] for each in listed] == ["healthy", "inconclusive"]
+    replayed = nanhunt(tmp_path, "replay")
+    assert replayed.returncode == 2
+    assert "no command to replay" in replayed.stderr
+
+
+def trips(norms, factor=None):
+    wire = Tripwire(factor)
+    return [position for position, norm in enumerate(norms) if wire.trips(norm)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_tripwire_tells_a_spike_from_noise_and_accepts_a_new_level(seed):
+    rng = random.Random(seed)
+    level, at = 10 ** rng.uniform(-6, 6), rng.randint(20, 200)
+    calm = [level * rng.uniform(0.9, 1.1) for _ in range(at)]
+    assert trips([*calm, 11 * level, *calm, 53 * level]) == [2 * at + 1]
+    assert trips([*calm, 11 * level], factor=5) == [at]
+    assert trips([*calm, *(1000 * norm for norm in calm)]) == list(range(at, at + 8))
