@@ -27,7 +27,7 @@ _KINDS = {
 
 
 def hunt_document(found: Diagnosis, findings: Findings | None) -> Document:
-    mistakes = [{"name": name, "message": text} for name, text in _mistakes(found).items()]
+    mistakes = [{"name": name, "message": text} for name, text in mistakes_of(found).items()]
     document = replay_document(found) | {"cause": None, "fixes": None, "mistakes": mistakes}
     if findings is None:
         return document | {"point_of_no_return": None}
@@ -81,7 +81,7 @@ def print_hunt(found: Diagnosis, findings: Findings | None) -> None:
     if findings:
         page.say(why(findings))
     replay.print_evidence(page, found)
-    if mistakes := _mistakes(found):
+    if mistakes := mistakes_of(found):
         page.heading("Mistakes in the loop")
         for text in mistakes.values():
             page.say(text, indent=2)
@@ -99,7 +99,7 @@ def print_hunt(found: Diagnosis, findings: Findings | None) -> None:
         page.heading("What to edit, for any one of them")
     for fix in edits:
         page.say(f"- {advice_of(found, fix)}" + " (untested)" * (not fix.survived), indent=2)
-    replay.print_next(page, *_next_step(found, findings))
+    replay.print_next(page, *next_step(found, findings))
 
 
 def print_outcomes(page: Page, outcomes: list[Outcome], title: str) -> None:
@@ -153,7 +153,7 @@ def print_sweep(sweep: Sweep) -> None:
         print_hunt(*sweep.hunted)
 
 
-def _mistakes(found: Diagnosis) -> dict[str, str]:
+def mistakes_of(found: Diagnosis) -> dict[str, str]:
     return loop_mistakes(found.track.rows[: found.onset or None])
 
 
@@ -163,7 +163,7 @@ def _place(found: Diagnosis, outcome: Outcome) -> Document:
     return dict(found.track.process.get("lines", {}).get(outcome.change.line, {}))
 
 
-def _next_step(found: Diagnosis, findings: Findings) -> tuple[str, str]:
+def next_step(found: Diagnosis, findings: Findings) -> tuple[str, str]:
     name = shlex.quote(found.run.name)
     if not findings.complete:
         return "To finish the search:", f"nanhunt hunt {name}"

@@ -44,19 +44,23 @@ def print_evidence(page: Page, found: Diagnosis) -> None:
     _print_origin(page, found)
     _print_layers(page, found)
     page.heading("How this was checked")
-    if attempt := found.attempt:
-        restart = attempt.restart
-        start = "the seed" if restart is None else f"the snapshot before batch {restart.batch}"
-        if restart and restart.checkpoint:
-            start = str(shown_path(found, restart.checkpoint))
-        page.say(
-            f"Batches {attempt.rows[0]['batch']} to {attempt.rows[-1]['batch']} of run "
-            f"{found.run.name} (seed {found.track.process['seed']}) were replayed from {start}, "
-            f"and match the log {_FIDELITY[attempt.fidelity]}.",
-            indent=2,
-        )
-    for note in found.notes:
-        page.say(note, indent=2)
+    for sentence in how_checked(found):
+        page.say(sentence, indent=2)
+
+
+def how_checked(found: Diagnosis) -> list[str]:
+    if not (attempt := found.attempt):
+        return found.notes
+    restart = attempt.restart
+    start = "the seed" if restart is None else f"the snapshot before batch {restart.batch}"
+    if restart and restart.checkpoint:
+        start = str(shown_path(found, restart.checkpoint))
+    replayed = (
+        f"Batches {attempt.rows[0]['batch']} to {attempt.rows[-1]['batch']} of run "
+        f"{found.run.name} (seed {found.track.process['seed']}) were replayed from {start}, "
+        f"and match the log {_FIDELITY[attempt.fidelity]}."
+    )
+    return [replayed, *found.notes]
 
 
 def print_next(page: Page, advice: str, command: str) -> None:
