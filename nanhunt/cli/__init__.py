@@ -13,7 +13,9 @@ from nanhunt.cli.diff import diff
 from nanhunt.cli.hunt import hunt
 from nanhunt.cli.record import record
 from nanhunt.cli.replay import replay
+from nanhunt.cli.report import report
 from nanhunt.cli.runs import runs
+from nanhunt.cli.timeline import timeline
 from nanhunt.errors import NanhuntError
 
 app = typer.Typer(
@@ -29,6 +31,8 @@ app.command()(diff)
 app.command(context_settings={"allow_interspersed_args": False})(record)
 app.command()(replay)
 app.command()(hunt)
+app.command()(timeline)
+app.command()(report)
 app.command()(runs)
 app.command()(clean)
 app.command()(demo)

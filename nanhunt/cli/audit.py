@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
+from nanhunt.cli.options import Html
 from nanhunt.errors import NanhuntError
 
 if TYPE_CHECKING:
     from nanhunt.audit import AuditResult
+    from nanhunt.timeline.result import Timeline
 
 
 def audit(
@@ -48,6 +50,7 @@ def audit(
         Path | None, Option(metavar="FILE", help="Write a row a tensor, to .csv or .parquet.")
     ] = None,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
+    html: Html = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Check checkpoints for NaN, blow-ups and damage, and name the last healthy one."""
@@ -55,7 +58,9 @@ def audit(
     from nanhunt.audit import run_audit
     from nanhunt.audit.settings import load_settings
     from nanhunt.report import audit_files, tables
+    from nanhunt.report.outputs import check_html, write
     from nanhunt.report.terminal import progress
+    from nanhunt.report.timeline_bracket import log_of
 
     pairs = [text.rpartition("=") for text in threshold or ()]
     if not all(selector for selector, _, _ in pairs):
@@ -70,6 +75,8 @@ def audit(
         raise NanhuntError(f"{manifest} cannot be both verified and rewritten. Use one flag.")
     if table:
         tables.check_table_path(table)
+    if html:
+        check_html(html, paths, others=outputs.values())
 
     with progress() as show:
         result = run_audit(
@@ -86,7 +93,12 @@ def audit(
         from nanhunt.audit.manifest import manifest_text, root_of
 
         audit_files.write_whole(write_manifest, manifest_text(result, root_of(paths)).encode())
-    _print(result, as_json)
+    log = log_of(result)
+    if html:
+        from nanhunt.report.html.of_audit import audit_page
+
+        write(html, audit_page(result, log))
+    _print(result, log, as_json)
     raise typer.Exit(0 if result.ok else 1)
 
 
@@ -98,9 +110,10 @@ def prepare_to_scan() -> None:
     atexit.register(gc.freeze)
 
 
-def _print(result: "AuditResult", as_json: bool) -> None:
+def _print(result: "AuditResult", log: "Timeline | None", as_json: bool) -> None:
     from nanhunt.report.audit import audit_json, print_audit
     from nanhunt.report.strict_json import print_json
+    from nanhunt.report.timeline_bracket import narrowing, narrowing_json
 
     on_github = os.environ.get("GITHUB_ACTIONS") == "true"
     if on_github:
@@ -109,7 +122,7 @@ def _print(result: "AuditResult", as_json: bool) -> None:
         github.annotate(result, sys.stderr if as_json else sys.stdout)
         github.write_job_summary(result)
     if as_json:
-        print_json(audit_json(result))
+        print_json(audit_json(result) | {"log": narrowing_json(result, log)})
         return
     with github.commands_paused() if on_github else nullcontext():
-        print_audit(result)
+        print_audit(result, remark=narrowing(result, log) if log else "")

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from nanhunt.cli.options import Checkpoints, Json, MaxTime, deadline
+from nanhunt.cli.options import Checkpoints, Html, Json, MaxTime, deadline
 from nanhunt.errors import NanhuntError
 
 
@@ -21,6 +21,7 @@ def hunt(
     export: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write a reproducer and a bug report here.")
     ] = None,
+    html: Html = None,
     as_json: Json = False,
 ) -> None:
     """Find the cause by experiment, and the fixes that work. Changes none of your files."""
@@ -30,6 +31,7 @@ def hunt(
     from nanhunt.replay.engine import Request
     from nanhunt.replay.launch import scratch_folder
     from nanhunt.report import hunt as report
+    from nanhunt.report import outputs
     from nanhunt.report.bug_report import bug_report
     from nanhunt.report.strict_json import print_json
     from nanhunt.report.terminal import notice, progress
@@ -41,6 +43,8 @@ def hunt(
         raise NanhuntError("give a run or a command, not both: `nanhunt hunt -- python train.py`.")
     if export:
         exporter.require_empty(export)
+    if html:
+        outputs.check_html(html, others=[export])
     request = Request(
         checkpoints=checkpoints, deadline=deadline(max_time), keep_operands=bool(export)
     )
@@ -63,6 +67,10 @@ def hunt(
     if export:
         exporter.export(export, found, findings, bug_report(found, findings))
         notice(f"wrote {', '.join(sorted(path.name for path in export.iterdir()))} to {export}")
+    if html:
+        from nanhunt.report.html.of_diagnosis import diagnosis_page
+
+        outputs.write(html, diagnosis_page(found, findings))
     if as_json:
         print_json(report.sweep_document(swept) if swept else report.hunt_document(found, findings))
     elif swept:

@@ -9,6 +9,9 @@ import typer
 from nanhunt.units import parse_duration
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+Html = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also write a report that opens offline.")
+]
 Checkpoints = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Restart from the script's own checkpoints.")
 ]

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from nanhunt.cli.options import Checkpoints, Json, MaxTime, deadline
+from nanhunt.cli.options import Checkpoints, Html, Json, MaxTime, deadline
 
 
 def replay(
@@ -31,12 +31,14 @@ def replay(
     skip_batch: Annotated[
         list[int] | None, typer.Option(metavar="N", help="Experiment without this batch.")
     ] = None,
+    html: Html = None,
     as_json: Json = False,
 ) -> None:
     """Replay a recorded run: find the onset, and the op that first went non-finite."""
     from nanhunt.hunt.own_experiment import parse_change, try_own
     from nanhunt.replay.engine import Replay, Request
     from nanhunt.replay.launch import scratch_folder
+    from nanhunt.report import outputs
     from nanhunt.report.hunt import outcome_document, print_experiment
     from nanhunt.report.replay import print_replay
     from nanhunt.report.replay_json import replay_document
@@ -44,6 +46,8 @@ def replay(
     from nanhunt.report.terminal import notice, progress
     from nanhunt.runs.store import find_run, store_folder
 
+    if html:
+        outputs.check_html(html)
     request = Request(from_batch, to_batch, device, checkpoints, deadline(max_time), rank=rank)
     change = parse_change(settings or [], skip_batch or [])
     recorded, outcome = find_run(store_folder(), run, seed), None
@@ -53,6 +57,10 @@ def replay(
         found = replayer.diagnose()
         if change.label:
             outcome = try_own(found, replayer.restarts, request, change, session, show)
+    if html:
+        from nanhunt.report.html.of_diagnosis import diagnosis_page
+
+        outputs.write(html, diagnosis_page(found, own=[outcome] if outcome else []))
     if as_json:
         experiment = outcome and outcome_document(found, outcome)
         print_json(replay_document(found) | {"experiment": experiment})

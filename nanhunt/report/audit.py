@@ -90,9 +90,11 @@ def verdict(result: AuditResult) -> str:
     return f"{'Passed, with' if result.ok else 'Failed on'} {warnings} in {total} ({tensors})."
 
 
-def print_audit(result: AuditResult, *, next_command: bool = True) -> None:
+def print_audit(result: AuditResult, *, next_command: bool = True, remark: str = "") -> None:
     page, findings = Page(), by_checkpoint(result)
     page.say(verdict(result), "bold green" if result.ok else "bold red")
+    if remark:
+        page.say(remark)
     groups = [list(g) for _, g in itertools.groupby(result.checkpoints, lambda one: one.series)]
     subject = result.first_bad or next(iter(findings), result.last_healthy)
     series = next((g for g in groups if subject in [one.path for one in g]), groups[0])

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from nanhunt.timeline.curves import Floats
 
 _HISTORY = 24
 _WARM_UP = 4
@@ -36,20 +35,20 @@ def final_excursion(grad_norm: Floats, loss: Floats) -> Excursion | None:
     """Missing and non-finite values are NaN or infinite, and count for nothing."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore", RuntimeWarning)
-        signals = np.stack([_decades(grad_norm), _decades(_positive(loss))])
+        signals = np.stack([decades(grad_norm), decades(positive(loss))])
         # Growth over thousands of points never stands out from the last few.
         for scale in _SCALES:
             if (blocks := signals.shape[1] // scale) < (2 if scale == 1 else _HISTORY):
                 break
             skipped = signals.shape[1] - blocks * scale
             coarse = signals[:, skipped:].reshape(2, blocks, scale)
-            if found := _find(_median(coarse) if scale > 1 else signals):
+            if found := _find(median_of_rows(coarse) if scale > 1 else signals):
                 start = skipped + found[0] * scale
                 return Excursion(start, _lasts(signals, start, found[1]))
     return None
 
 
-def _positive(loss: Floats) -> Floats:
+def positive(loss: Floats) -> Floats:
     """A likelihood may be negative: measure it from well below its usual level."""
     finite = loss[np.isfinite(loss)]
     if not len(finite) or finite.min() > 0:
@@ -58,12 +57,12 @@ def _positive(loss: Floats) -> Floats:
     return np.abs(loss - floor) + max(-floor, float(np.median(np.abs(finite))) / 100)
 
 
-def _decades(values: Floats) -> Floats:
+def decades(values: Floats) -> Floats:
     logs = np.log10(values)
     return np.where(np.isfinite(logs), logs, np.nan)
 
 
-def _median(values: Floats) -> Floats:
+def median_of_rows(values: Floats) -> Floats:
     """Along the last axis, leaving NaN out. Much faster than `nanmedian` on short rows."""
     ordered = np.sort(values, axis=-1)
     count = np.isfinite(ordered).sum(axis=-1, keepdims=True)
@@ -79,9 +78,12 @@ def _find(signals: Floats) -> tuple[int, Floats] | None:
     stride = min(max(length // 4000, 1), _HISTORY)
     padded = np.pad(signals, ((0, 0), (_HISTORY, 0)), constant_values=np.nan)
     windows = sliding_window_view(padded, _HISTORY, axis=1)[:, :length:stride]
-    usual = _median(windows)
-    band = np.clip(4.5 * _median(np.abs(windows - usual[..., None])), _NARROWEST_BAND, _WIDEST_BAND)
-    band[np.isfinite(windows).sum(axis=-1) < _WARM_UP] = _WIDEST_BAND
+    usual = median_of_rows(windows)
+    band = np.clip(
+        4.5 * median_of_rows(np.abs(windows - usual[..., None])), _NARROWEST_BAND, _WIDEST_BAND
+    )
+    # A few gradient norms say little about their spread. A loss varies less.
+    band[0, np.isfinite(windows[0]).sum(axis=-1) < _WARM_UP] = _WIDEST_BAND
     usual, band = (np.repeat(each, stride, axis=1)[:, :length] for each in (usual, band))
     peak = np.fmax.accumulate(signals[:, ::-1], axis=1)[:, ::-1]
     near_end = np.arange(length) >= length - 2
@@ -98,7 +100,7 @@ def _find(signals: Floats) -> tuple[int, Floats] | None:
 
 def _recovers(rise: Floats, band: Floats, *, ends: bool) -> bool:
     rise = rise[:, np.isfinite(rise).any(axis=0)]
-    calm = ~(rise > band).any(axis=0)
+    calm = np.asarray(~(rise > band).any(axis=0))
     if ends and calm[-1] and calm.mean() >= 0.5:
         return True
     if ends and np.isfinite(rise[1]).any() and np.nanmax(rise[1]) <= 0:
@@ -120,8 +122,8 @@ def _false_start(rise: Floats, band: Floats) -> int:
 
 def _lasts(signals: Floats, start: int, usual: Floats) -> bool:
     length = signals.shape[1] - start
-    ending = _median(signals[:, -max(min(length // 2, 50), 1) :])
-    beginning = _median(signals[:, : max(min(start, _WARM_UP), 1)])
+    ending = median_of_rows(signals[:, -max(min(length // 2, 50), 1) :])
+    beginning = median_of_rows(signals[:, : max(min(start, _WARM_UP), 1)])
     signal = 1 if np.isfinite(ending[1] - usual[1]) else 0
     rise, beyond_untrained = ending[signal] - usual[signal], ending[signal] - beginning[signal]
     if length >= 3 and rise > 3 and beyond_untrained > 2:

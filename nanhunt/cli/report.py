@@ -1,0 +1,95 @@
+"""`nanhunt report`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nanhunt.cli.audit import prepare_to_scan
+from nanhunt.cli.options import Json
+from nanhunt.cli.timeline import Columns, LoggedRun, recorded_run, timeline_of_log, timeline_of_run
+
+if TYPE_CHECKING:
+    from nanhunt.runs.run import Run
+
+# The page, the verdict in a word and in a sentence, and the exit status.
+Written = tuple[bytes, str, str, int]
+
+
+def report(
+    html: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")],
+    source: Annotated[
+        str | None,
+        typer.Argument(metavar="[RUN | LOG | CHECKPOINTS]", help="Default: the latest run."),
+    ] = None,
+    columns: Columns = None,
+    logged_run: LoggedRun = None,
+    as_json: Json = False,
+) -> None:
+    """Write one HTML file that opens offline, from what is already known. Launches nothing."""
+    prepare_to_scan()
+    from nanhunt.report import outputs
+    from nanhunt.report.strict_json import print_json
+    from nanhunt.report.terminal import Page
+
+    outputs.check_html(html, [Path(source)] if source else [])
+    if run := recorded_run(source, columns, logged_run):
+        page, verdict, headline, status = _of_run(run)
+    elif not (columns or logged_run) and _holds_checkpoints(Path(source or "")):
+        page, verdict, headline, status = _of_checkpoints(Path(source or ""))
+    else:
+        page, verdict, headline, status = _of_log(source or "", columns, logged_run)
+    outputs.write(html, page)
+    if as_json:
+        print_json({"verdict": verdict, "headline": headline, "html": str(html)})
+    else:
+        Page().say(headline)
+    raise typer.Exit(status)
+
+
+def _of_run(run: "Run") -> Written:
+    from nanhunt.hunt import engine, results
+    from nanhunt.replay.engine import Request
+    from nanhunt.report import timeline_words, verdict
+    from nanhunt.report.html.of_diagnosis import diagnosis_page
+    from nanhunt.report.html.of_log import log_page
+    from nanhunt.report.terminal import notice
+
+    if run.manifest and results.recall(run):
+        # With its results kept, a hunt launches nothing and needs no scratch folder.
+        found, findings = engine.hunt(run, Request(), Path(), notice, notice)
+        page = diagnosis_page(found, findings)
+        return page, found.verdict, verdict.headline(found), found.exit_status
+    timeline, track = timeline_of_run(run)
+    page = log_page(timeline, (run, track))
+    return page, timeline.verdict, timeline_words.headline(timeline), timeline.exit_status
+
+
+def _of_log(source: str, columns: list[str] | None, logged_run: str | None) -> Written:
+    from nanhunt.report.html.of_log import log_page
+    from nanhunt.report.timeline_words import headline
+
+    found = timeline_of_log(source, columns, logged_run)
+    return log_page(found), found.verdict, headline(found), found.exit_status
+
+
+def _holds_checkpoints(path: Path) -> bool:
+    from nanhunt.checkpoints.discovery import CHECKPOINT_NAME, INDEX, search
+
+    if path.is_dir():
+        return bool(search([path]).checkpoints)
+    named = CHECKPOINT_NAME.fullmatch(path.name) or INDEX.fullmatch(path.name)
+    return path.is_file() and bool(named or path.suffix in (".bin", ".pkl", ".tar"))
+
+
+def _of_checkpoints(path: Path) -> Written:
+    from nanhunt.audit import run_audit
+    from nanhunt.report.audit import verdict
+    from nanhunt.report.html.of_audit import audit_page
+    from nanhunt.report.terminal import progress
+    from nanhunt.report.timeline_bracket import log_of
+
+    with progress() as show:
+        result = run_audit([path], show=show)
+    page = audit_page(result, log_of(result))
+    return page, "passed" if result.ok else "failed", verdict(result), int(not result.ok)

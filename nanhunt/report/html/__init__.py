@@ -1,0 +1,1 @@
+"""One self-contained HTML file: the verdict, then charts, then the evidence."""

@@ -1,0 +1,72 @@
+"""What a page holds. Every string in it is plain text: the template does the escaping."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Json = dict[str, Any]
+
+
+@dataclass
+class Answer:
+    question: str
+    text: str
+    command: str | None = None
+
+
+@dataclass
+class Grid:
+    # A title that starts with `>` is that of a column of numbers.
+    columns: list[str]
+    rows: list[list[str]]
+    # By row: good, warning, bad or nothing.
+    tones: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Source:
+    lines: list[tuple[int, str]]
+    marked: int
+
+
+@dataclass
+class Plot:
+    """A place for one of the charts that `charts.js` draws."""
+
+    name: str
+
+
+@dataclass
+class Section:
+    title: str
+    blocks: list[str | Grid | Source | Plot]
+
+
+@dataclass
+class Content:
+    subject: str
+    headline: str
+    tone: str
+    answers: list[Answer]
+    remarks: list[str] = field(default_factory=list)
+    sections: list[Section] = field(default_factory=list)
+    # For `charts.js`, by the name of a Plot.
+    plots: dict[str, Json] = field(default_factory=dict)
+
+    def add(self, title: str, *blocks: str | Grid | Source | Plot | None) -> None:
+        if kept := [block for block in blocks if block]:
+            self.sections.append(Section(title, kept))
+
+    def plot(self, name: str, data: Json | None) -> Plot | None:
+        if data is None:
+            return None
+        self.plots[name] = data
+        return Plot(name)
+
+
+def tone_of(verdict: str) -> str:
+    return {"healthy": "good", "non_finite": "bad", "diverged": "bad"}.get(verdict, "warning")
+
+
+def answers(*entries: tuple[str, str | None], next_step: tuple[str, str] | None) -> list[Answer]:
+    given = [Answer(question, text) for question, text in entries if text]
+    return given + ([Answer("What now", *next_step)] if next_step else [])

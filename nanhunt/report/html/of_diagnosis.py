@@ -1,0 +1,159 @@
+"""The page for a run that was replayed, and perhaps hunted."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from nanhunt.hunt.experiments import Outcome
+from nanhunt.hunt.search import Findings
+from nanhunt.replay.diagnosis import Diagnosis
+from nanhunt.report import hunt, replay, timeline_words, verdict
+from nanhunt.report.html import evidence, run_facts
+from nanhunt.report.html.charts import Mark, Panel, linked_charts
+from nanhunt.report.html.content import Content, Grid, answers, tone_of
+from nanhunt.report.html.of_log import add_curves, add_spikes, guard_mark, panels_of
+from nanhunt.report.html.page import render
+from nanhunt.runs.frames import Document
+from nanhunt.timeline.curves import TITLES, Curve
+from nanhunt.timeline.harm import Harm
+from nanhunt.timeline.recorded import curve_of, recorded_timeline
+from nanhunt.timeline.result import Timeline
+from nanhunt.units import number
+
+_RUN_UP = 16
+
+
+def diagnosis_page(
+    found: Diagnosis, findings: Findings | None = None, own: Sequence[Outcome] = ()
+) -> bytes:
+    """`own` has the experiments that the user asked for."""
+    harm = Harm(found.verdict, found.onset, found.failing)
+    timeline = recorded_timeline(found.run.name, found.track, harm)
+    untested = "Not tested yet." if found.verdict in ("non_finite", "diverged") else None
+    content = Content(
+        f"run {found.run.name}",
+        verdict.headline(found),
+        tone_of(found.verdict),
+        answers(
+            ("When", verdict.when(found)),
+            ("Where", verdict.where(found)),
+            ("Why", hunt.why(findings) if findings else untested),
+            next_step=hunt.next_step(found, findings) if findings else replay.next_step(found),
+        ),
+        [*hunt.mistakes_of(found).values(), *timeline_words.remarks(timeline)],
+    )
+    no_return = findings.point_of_no_return if findings else None
+    marks, replayed = _marks(found, no_return), _faithful_rows(found)
+    marks += [guard_mark(timeline.log), *run_facts.checkpoint_marks(found.track)]
+    add_curves(content, _panels(found, timeline, replayed), marks, "batch")
+    run_facts.add_heat_map(content, found.track, replayed, found.onset, found.failing, marks)
+    evidence.add_origin(content, found)
+    evidence.add_samples(content, found, findings)
+    _add_experiments(content, found, findings, own, marks)
+    safe = min((batch for batch in (found.onset, no_return) if batch is not None), default=None)
+    run_facts.add_checkpoints(content, found.run, found.tracks, safe, found.failing)
+    add_spikes(content, timeline)
+    content.add("How this was checked", *replay.how_checked(found))
+    run_facts.add_settings(content, found.run, found.track)
+    return render(content)
+
+
+def _faithful_rows(found: Diagnosis) -> list[Document]:
+    attempt = found.attempt
+    rows = {row["batch"]: row for row in attempt.rows} if attempt else {}
+    end = attempt.mismatch.batch if attempt and attempt.mismatch else len(found.track.rows)
+    return [rows[batch] for batch in sorted(rows) if batch < end]
+
+
+def _marks(found: Diagnosis, no_return: int | None) -> list[Mark]:
+    overflow = found.origin is not None and found.origin["kind"] == "overflow"
+    events = (
+        ("onset", "onset", found.onset),
+        ("return", "point of no return", no_return),
+        ("failure", "overflow" if overflow else "first lasting NaN or Inf", found.failing),
+    )
+    return [Mark(kind, f"{label} ({at})", [at]) for kind, label, at in events if at is not None]
+
+
+def _panels(found: Diagnosis, timeline: Timeline, replayed: list[Document]) -> list[Panel]:
+    """A replay measures what the recording only samples, and the inner activations."""
+    rows = {row["batch"]: row | _known(found.track.rows[row["batch"]]) for row in replayed}
+    curves = dict(timeline.log.curves)
+    for role in ("state_norm", "param_norm", "update_ratio"):
+        curves[role] = _merged(timeline.log.curve(role), curve_of(list(rows.values()), role))
+    panels = panels_of(replace(timeline, log=replace(timeline.log, curves=curves)))
+    origin = found.origin or {}
+    for panel in panels:
+        if TITLES["output_max"] in panel.curves and len(
+            inner := curve_of(replayed, "activation_max")
+        ):
+            panel.curves["any layer, in the replay"] = inner
+            panel.note = "blue: the model's outputs; orange: any layer, in the replay"
+        if origin.get("limit"):
+            role = "grad_norm" if origin["phase"] == "backward" else "output_max"
+            label = f"{origin['dtype']} limit, {number(origin['limit'])}"
+            panel.limit = (label, origin["limit"]) if TITLES[role] in panel.curves else None
+    return panels
+
+
+def _known(row: Document) -> Document:
+    return {key: value for key, value in row.items() if value is not None}
+
+
+def _merged(first: Curve, second: Curve) -> Curve:
+    steps, places = np.unique(np.concatenate([first.steps, second.steps]), return_index=True)
+    return Curve(steps, np.concatenate([first.values, second.values])[places])
+
+
+def _add_experiments(
+    content: Content,
+    found: Diagnosis,
+    findings: Findings | None,
+    own: Sequence[Outcome],
+    marks: list[Mark],
+) -> None:
+    fixes = [*own, *(findings.fixes if findings else [])]
+    controls = findings.controls if findings else []
+    curves = {
+        f"{each.change.label}: {hunt.result_of(each)}": _losses(each.losses)
+        for each in fixes + controls
+        if any(loss is not None for loss in each.losses)
+    }
+    plot = None
+    if curves:
+        first = min(int(curve.steps[0]) for curve in curves.values())
+        first = max(first, (found.onset or 0) - 4 * _RUN_UP)
+        last = max(int(curve.steps[-1]) for curve in curves.values())
+        curves = {"as recorded": curve_of(found.track.rows[: last + 1], "loss")} | curves
+        curves = {name: curve.where(curve.steps >= first) for name, curve in curves.items()}
+        panel = Panel("Loss", curves, "click a name to hide its curve", legend=True)
+        events = [mark for mark in marks if mark.kind in ("onset", "return", "failure")]
+        plot = content.plot("experiments", linked_charts([panel], events, "batch", height=340))
+    content.add(
+        "Experiments",
+        plot,
+        _outcomes(found, fixes, "change"),
+        _outcomes(found, controls, "control"),
+        *(findings.observations if findings else []),
+    )
+
+
+def _losses(losses: list[float | None]) -> Curve:
+    return curve_of([{"batch": batch, "loss": loss} for batch, loss in enumerate(losses)], "loss")
+
+
+def _outcomes(found: Diagnosis, outcomes: list[Outcome], title: str) -> Grid | None:
+    rows = [
+        [
+            each.change.label,
+            hunt.result_of(each),
+            "-" if each.survived is None else str(each.batches),
+            number(each.loss),
+            hunt.advice_of(found, each) if each.survived is not False else "",
+        ]
+        for each in outcomes
+    ]
+    edit = "what to edit" if any(row[-1] for row in rows) else ""
+    tones = ["good" if each.survived else "" for each in outcomes]
+    return Grid([title, "result", ">batches", ">final loss", edit], rows, tones) if rows else None

@@ -1,0 +1,122 @@
+"""A training log, whoever wrote it: a curve for each figure."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+TITLES = {
+    "loss": "loss",
+    "grad_norm": "gradient norm",
+    "grad_max": "largest gradient",
+    "output_max": "largest activation",
+    "state_norm": "momentum",
+    "param_norm": "weight norm",
+    "update_ratio": "update ratio",
+    "lr": "learning rate",
+    "loss_scale": "loss scale",
+    "val_loss": "validation loss",
+}
+# The figures that a run is judged by.
+SIGNALS = ("loss", "grad_norm")
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Only what was logged, by rising step. A NaN here is a NaN in the run, never a gap."""
+
+    steps: Ints
+    values: Floats
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def where(self, chosen: Flags | Ints | slice) -> "Curve":
+        return Curve(self.steps[chosen], self.values[chosen])
+
+    def finite(self) -> "Curve":
+        sound = np.isfinite(self.values)
+        return self if sound.all() else self.where(sound)
+
+    def before(self, step: int) -> "Curve":
+        return self.where(slice(int(np.searchsorted(self.steps, step))))
+
+    def at(self, step: int) -> float | None:
+        position = int(np.searchsorted(self.steps, step))
+        logged = position < len(self) and self.steps[position] == step
+        return float(self.values[position]) if logged else None
+
+    def held(self, steps: Ints) -> Floats:
+        """The latest value at each of these steps; NaN before the first."""
+        if np.array_equal(steps, self.steps):
+            return self.values
+        return np.append(np.nan, self.values)[np.searchsorted(self.steps, steps, side="right")]
+
+    @property
+    def interval(self) -> int:
+        return int(np.median(np.diff(self.steps[-1000:]))) if len(self) > 1 else 1
+
+
+EMPTY = Curve(np.empty(0, np.int64), np.empty(0))
+
+
+def all_steps(curves: list[Curve]) -> Ints:
+    steps = max(curves, key=len).steps
+    others = [c.steps for c in curves if len(c) and not np.array_equal(c.steps, steps)]
+    if not others:
+        return steps
+    merged = np.sort(np.concatenate([steps, *others]), kind="stable")
+    distinct: Ints = merged[np.append(True, np.diff(merged) > 0)]
+    return distinct
+
+
+@dataclass
+class Log:
+    source: str
+    format: str
+    # By role: those of TITLES, and `clipped`, `clip_at` and `skipped`.
+    curves: dict[str, Curve]
+    # What the steps count: batch, step, epoch, or entry where the log numbers nothing.
+    unit: str
+    # By role: the log's own name for it.
+    columns: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    # Where the counter starts again each epoch: its first step, what was added, its number.
+    epochs: list[tuple[int, int, int | None]] = field(default_factory=list)
+    # The line with which the script died of a NaN or Inf.
+    last_words: str | None = None
+    # Only in a recorded run.
+    length: int | None = None
+    first_step: int | None = None
+    metrics: dict[str, Curve] = field(default_factory=dict)
+    guard: dict[int, str] = field(default_factory=dict)
+
+    def curve(self, role: str) -> Curve:
+        return self.curves.get(role, EMPTY)
+
+    @property
+    def steps(self) -> Ints:
+        """Those at which the loss or the gradient norm was logged."""
+        if self.length is not None:
+            return np.arange(self.length)
+        return all_steps([self.curve(role) for role in SIGNALS])
+
+    def own_step(self, step: int) -> int | None:
+        """The script's own number for it, where that is known."""
+        if self.first_step is not None:
+            return self.first_step + step
+        return step if self.unit == "step" and not self.epochs else None
+
+    def name_of(self, step: int) -> str:
+        name = f"{self.unit} {step}"
+        if self.first_step:
+            return f"{name} (the script's step {self.first_step + step})"
+        for first, offset, epoch in reversed(self.epochs):
+            if step >= first and offset:
+                which = "its epoch" if epoch is None else f"epoch {epoch}"
+                return f"{name} (step {step - offset} of {which})"
+        return name

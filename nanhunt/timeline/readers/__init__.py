@@ -1,0 +1,1 @@
+"""One reader a kind of log. Each gives a Table of named columns, and judges nothing."""

@@ -1,0 +1,52 @@
+"""The timeline of a recorded run. Its verdict is that of `harm`, as `replay`'s is."""
+
+import math
+
+import numpy as np
+
+from nanhunt.runs.frames import Document
+from nanhunt.runs.track import Track
+from nanhunt.timeline.curves import SIGNALS, TITLES, Curve, Log
+from nanhunt.timeline.harm import Harm
+from nanhunt.timeline.judging import find_drift
+from nanhunt.timeline.names import role_of
+from nanhunt.timeline.result import Onset, Timeline
+from nanhunt.timeline.spikes import healed_spikes
+
+
+def recorded_timeline(name: str, track: Track, harm: Harm) -> Timeline:
+    log = _log_of(name, track)
+    onset = None if harm.onset is None else Onset(harm.onset, harm.onset)
+    found = Timeline(log, harm.verdict, onset, harm.failing)
+    if harm.failing is not None:
+        row = track.rows[harm.failing]
+        lost = (role for role in SIGNALS if not math.isfinite(row.get(role) or 0))
+        found.failing_role = next(lost, "state" if row.get("spoiled") else None)
+    with np.errstate(all="ignore"):
+        found.spikes = healed_spikes(log, harm.onset)
+        if onset is None:
+            found.drift = find_drift(log, len(track.rows))
+    return found
+
+
+def _log_of(name: str, track: Track) -> Log:
+    rows = track.rows
+    curves = {role: curve for role in (*TITLES, "clipped") if len(curve := curve_of(rows, role))}
+    # A script that never clips and one whose limit is never reached log the same.
+    if "clipped" in curves and not curves["clipped"].values.any():
+        del curves["clipped"]
+    log = Log(name, "recorded run", curves, "batch", first_step=track.step(0), length=len(rows))
+    log.guard = {row["batch"]: row["guard"] for row in rows if row.get("guard")}
+    own = [row["metrics"] | {"batch": row["batch"]} for row in rows if row.get("metrics")]
+    for key in dict.fromkeys(key for row in own for key in row if key != "batch"):
+        if role_of(key) == "val_loss" and "val_loss" not in curves:
+            curves["val_loss"], log.columns["val_loss"] = curve_of(own, key), key
+        else:
+            log.metrics[key] = curve_of(own, key)
+    return log
+
+
+def curve_of(rows: list[Document], key: str) -> Curve:
+    logged = [row for row in rows if row.get(key) is not None]
+    steps = np.array([row["batch"] for row in logged], np.int64)
+    return Curve(steps, np.array([row[key] for row in logged], float))

@@ -1,0 +1,58 @@
+"""What a log shows."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nanhunt.timeline.curves import Log
+from nanhunt.timeline.drift import Drift
+from nanhunt.timeline.spikes import Spike
+
+
+@dataclass(frozen=True)
+class Onset:
+    # The first logged step that shows the trouble, and the first at which it can have begun.
+    batch: int
+    earliest: int
+
+
+@dataclass
+class Timeline:
+    log: Log
+    verdict: str
+    onset: Onset | None = None
+    # The first step with a lasting NaN or Inf, and the figure that shows it.
+    failing: int | None = None
+    failing_role: str | None = None
+    # Slow change: the onset if it did harm, and otherwise a remark.
+    drift: Drift | None = None
+    spikes: list[Spike] = field(default_factory=list)
+
+    @property
+    def pattern(self) -> str:
+        if self.failing is not None:
+            return "non_finite"
+        if self.onset or (self.drift and self.drift.role == "grad_norm"):
+            return "growth"
+        return "spikes" if self.spikes else "stable"
+
+    @property
+    def exit_status(self) -> int:
+        return int(self.verdict != "healthy")
+
+    def healed(self, role: str) -> list[int]:
+        """The steps at which the figure was NaN or Inf with no lasting harm."""
+        curve = self.log.curve(role)
+        curve = curve if self.failing is None else curve.before(self.failing)
+        return [int(step) for step in curve.steps[~np.isfinite(curve.values)]]
+
+    def clipped_share(self) -> float | None:
+        """Of the logged updates before the onset."""
+        end = self.onset.batch if self.onset else int(self.log.steps[-1]) + 1
+        flags, limit = self.log.curve("clipped").before(end), self.log.curve("clip_at").finite()
+        norm = self.log.curve("grad_norm").before(end).finite()
+        if len(flags) and ((flags.values >= 0) & (flags.values <= 1)).all():
+            return float(flags.values.mean())
+        if len(norm) and len(limit) and limit.values[-1] > 0:
+            return float((norm.values > limit.values[-1]).mean())
+        return None
