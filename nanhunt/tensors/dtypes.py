@@ -27,6 +27,9 @@ class DType:
     def real(self) -> "DType":
         return self.part or self
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _named, (self.name,)  # they are compared by identity, also after a trip to a rank
+
 
 FLOAT16 = DType("float16", 2, "float", "<f2", 65504.0)
 BFLOAT16 = DType("bfloat16", 2, "float", "", 3.3895313892515355e38)
@@ -69,6 +72,10 @@ DTYPES = {
         DType("bits16", 2, "packed", "<u2"),
     )
 }
+
+
+def _named(name: str) -> DType:
+    return DTYPES[name]
 
 
 def decode(raw: Array, dtype: DType) -> Array:

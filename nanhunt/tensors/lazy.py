@@ -9,6 +9,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from nanhunt.tensors.dtypes import Array, DType, decode
+from nanhunt.tensors.ranged import GAP_WORTH_A_REQUEST
 from nanhunt.tensors.sources import Source, read_into
 
 # Part of the hash's definition: a tensor's hash is made from those of its blocks.
@@ -58,6 +59,16 @@ class RawTensor:
     @property
     def nbytes(self) -> int:
         return self.elements * self.dtype.itemsize
+
+    @property
+    def identity(self) -> object:
+        """Equal for tied weights."""
+        return self.dtype, self.shape, self.data
+
+    @property
+    def sources(self) -> list[Source]:
+        data = self.data
+        return [data.source] if isinstance(data, Strided) else [t.data.source for t in data.tiles]
 
     @property
     def seekable(self) -> bool:
@@ -158,24 +169,25 @@ def _copy_overlap(tile: Tile, dtype: DType, start: Shape, slab: Array) -> None:
         region.append(slice(low - at, high - at))
     target = slab[tuple(region)]
     with tile.data.source.open() as stream:
-        _gather(stream, offset, strides, target)
+        gap = GAP_WORTH_A_REQUEST if tile.data.source.remote else _GAP_WORTH_A_SEEK
+        _gather(stream, offset, strides, target, gap)
     if tile.data.big_endian or tile.data.negated or tile.data.conjugated:
         stored = np.ascontiguousarray(target)
         _make_logical(stored.reshape(-1).view(np.uint8), dtype, tile.data)
         target[...] = stored
 
 
-def _gather(stream: IO[bytes], offset: int, strides: Shape, out: Array) -> None:
+def _gather(stream: IO[bytes], offset: int, strides: Shape, out: Array, gap: int) -> None:
     axis = max(range(out.ndim), key=lambda a: strides[a] if out.shape[a] > 1 else -1)
     rows, step = out.shape[axis], strides[axis]
     whole = span(out.shape, strides, out.itemsize)
     row_span = whole - (rows - 1) * step
-    skip_gaps = step - row_span > _GAP_WORTH_A_SEEK
+    skip_gaps = step - row_span > gap
     needed = rows * row_span if skip_gaps else whole
     if needed > _SPAN_BYTES:
         head, tail = np.split(out, [rows // 2], axis)
-        _gather(stream, offset, strides, head)
-        _gather(stream, offset + rows // 2 * step, strides, tail)
+        _gather(stream, offset, strides, head, gap)
+        _gather(stream, offset + rows // 2 * step, strides, tail, gap)
         return
     stored = memoryview(bytearray(needed))
     if skip_gaps:

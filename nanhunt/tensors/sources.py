@@ -1,10 +1,13 @@
 """Where a tensor's bytes lie. Everything reads through `Source.open`, by offset."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
+
+from nanhunt.tensors.ranged import RangedFile, neighbours
+from nanhunt.tensors.workers import in_requests
 
 
 class Unreadable(Exception):
@@ -20,6 +23,7 @@ class Source:
     open: Callable[[], IO[bytes]]
     size: int
     sequential: bool = False  # compressed: seeking back starts again from the first byte
+    remote: tuple[RangedFile, int] | None = None  # the file that it lies in, and from which byte
 
 
 def file_source(path: Path) -> Source:
@@ -46,6 +50,21 @@ def read_range(source: Source, offset: int, length: int) -> bytes:
     with source.open() as stream:
         read_into(stream, offset, memoryview(data))
     return bytes(data)
+
+
+def read_ranges(source: Source, offsets: Sequence[int], length: int) -> list[bytes]:
+    """Many short ranges of a remote source, in few and concurrent requests."""
+    assert source.remote
+    file, base = source.remote
+
+    def read(group: list[int]) -> dict[int, bytes]:
+        first = offsets[group[0]]
+        data = file.read(base + first, base + offsets[group[-1]] + length)
+        return {at: bytes(data[offsets[at] - first :][:length]) for at in group}
+
+    groups = list(neighbours([(offset, offset + length) for offset in offsets]))
+    found = {at: data for answer in in_requests(read, groups) for at, data in answer.items()}
+    return [found[at] for at in range(len(offsets))]
 
 
 class Window(io.RawIOBase):
@@ -93,4 +112,6 @@ class Window(io.RawIOBase):
 def window(source: Source, start: int, size: int) -> Source:
     if start < 0 or size < 0 or start + size > source.size:
         raise Damaged("is truncated: its data ends early")
-    return Source(lambda: Window(source, start, size), size, source.sequential)  # type: ignore[arg-type,return-value]
+    opener: Any = lambda: Window(source, start, size)  # noqa: E731
+    remote = source.remote and (source.remote[0], source.remote[1] + start)
+    return Source(opener, size, source.sequential, remote)

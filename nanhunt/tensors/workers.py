@@ -10,12 +10,14 @@ import pickle
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 _MOST_WORKERS = 8
+_REQUESTS_AT_ONCE = 8
 _TICKETS = 1024  # of two bytes each, so that they all fit in the smallest pipe
 
 
@@ -23,8 +25,7 @@ def run_jobs(
     job: Callable[[int], Result], total: int, done: Callable[[int], None], may_fork: bool
 ) -> list[Result]:
     """`job(n)` for each n below `total`. `done(n)` hears now and then how far they have got."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    helpers = min(cores or 1, _MOST_WORKERS, total) - 1
+    helpers = min(_own_cores(), _MOST_WORKERS, total) - 1
     results: dict[int, Result] = {}
 
     def work(numbers: Iterator[int]) -> None:
@@ -35,17 +36,34 @@ def run_jobs(
     if helpers > 0 and may_fork and _is_single_threaded():
         _in_processes(job, work, total, helpers, results)
     elif helpers > 0:
-        from concurrent.futures import ThreadPoolExecutor
-
-        pool = ThreadPoolExecutor(helpers + 1)
-        try:
-            for number, result in enumerate(pool.map(job, range(total))):
-                results[number] = result
-                done(number)
-        finally:
-            pool.shutdown(cancel_futures=True)
+        for number, result in enumerate(_in_threads(job, range(total), helpers + 1)):
+            results[number] = result
+            done(number)
     work(number for number in range(total) if number not in results)  # also if a child died
     return [results[number] for number in range(total)]
+
+
+def in_requests(job: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    """`map`, for jobs that mostly wait for the network."""
+    return _in_threads(job, items, _REQUESTS_AT_ONCE) if len(items) > 1 else map(job, items)
+
+
+def _in_threads(
+    job: Callable[[Item], Result], items: Sequence[Item], threads: int
+) -> Iterator[Result]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield from pool.map(job, items)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _own_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")  # torchrun's ranks on this node
+    return max((cores or 1) // max(int(ranks) if ranks.isdecimal() else 1, 1), 1)
 
 
 def _is_single_threaded() -> bool:

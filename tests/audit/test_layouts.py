@@ -337,3 +337,12 @@ def test_what_lies_beside_checkpoints(tmp_path):
     assert (order(tmp_path), found(tmp_path)) == (["step_1.pt"], [])
     (tmp_path / "export.gguf").write_bytes(b"GGUF")
     assert found(tmp_path) == [("unread", "warning", None)]
+
+
+def test_a_model_in_the_hubs_cache_is_one_checkpoint(tmp_path):
+    (blobs := tmp_path / "blobs").mkdir()
+    (snapshot := tmp_path / "snapshots/df1b05").mkdir(parents=True)
+    save_file(weights(), blobs / "bd944e")
+    (snapshot / "model.safetensors").symlink_to("../../blobs/bd944e")
+    (snapshot / "config.json").write_text("{}")
+    assert order(tmp_path) == ["df1b05"]
