@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
+from nanhunt.cli.audit import prepare_to_scan
 from nanhunt.cli.options import Html, Json
 from nanhunt.errors import NanhuntError
 
@@ -37,6 +38,7 @@ def timeline(
     as_json: Json = False,
 ) -> None:
     """Find where the trouble began, in a recorded run or in any training log."""
+    prepare_to_scan()
     from nanhunt.report import outputs
     from nanhunt.report.strict_json import print_json
     from nanhunt.report.timeline import print_timeline, timeline_json

@@ -98,7 +98,7 @@ def _print_curves(page: Page, found: Timeline) -> None:
 
 def _print_rows(page: Page, found: Timeline) -> None:
     """From just before the onset to the failure; the middle of a long way is left out."""
-    if found.onset is None or (found.drift and found.drift.role == "grad_norm"):
+    if found.onset is None or (found.drift and found.drift.slow):
         return
     log, steps = found.log, found.log.steps
     at = int(np.searchsorted(steps, found.onset.batch))

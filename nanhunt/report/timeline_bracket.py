@@ -19,6 +19,11 @@ def main_series(result: AuditResult) -> list[AuditedCheckpoint]:
     return [one for one in result.checkpoints if one.series == lead.series]
 
 
+def folder_of(series: list[AuditedCheckpoint]) -> Path:
+    folder = os.path.commonpath([os.path.abspath(one.path.parent) for one in series])
+    return Path(folder if series[0].path.is_absolute() else os.path.relpath(folder))
+
+
 def is_numeric(result: AuditResult) -> bool:
     """Whether training went wrong, and not only a file."""
     own = {one.path for one in main_series(result)}
@@ -36,16 +41,21 @@ def log_of(result: AuditResult) -> "Timeline | None":
         return None
     from nanhunt.timeline.beside import log_beside
 
-    folder = os.path.commonpath([os.path.abspath(one.path.parent) for one in series])
-    shown = Path(folder if series[0].path.is_absolute() else os.path.relpath(folder))
-    return log_beside(shown, [one.step for one in series[:at] if one.step is not None], step)
+    sound = [one.step for one in series[:at] if one.step is not None]
+    return log_beside(folder_of(series), sound, step)
 
 
-def _last_before(result: AuditResult, log: "Timeline") -> Path | None:
+def last_before(result: AuditResult, log: "Timeline") -> Path | None:
     assert log.onset is not None
     passed = (one for one in reversed(main_series(result)) if one.status != "error")
     earliest = log.onset.earliest
     return next((one.path for one in passed if one.step is not None and one.step < earliest), None)
+
+
+def came_too_late(result: AuditResult, log: "Timeline") -> bool:
+    """Whether the checkpoint that passes for the last healthy one was saved after the onset."""
+    step = next((one.step for one in result.checkpoints if one.path == result.last_healthy), None)
+    return step is not None and log.onset is not None and step > log.onset.batch
 
 
 def narrowing(result: AuditResult, log: "Timeline") -> str:
@@ -55,18 +65,17 @@ def narrowing(result: AuditResult, log: "Timeline") -> str:
     text = f"The log {log.log.source} puts the onset {span}"
     if log.failing not in (None, last):
         text += f", and the first lasting NaN or Inf at step {log.failing}"
-    healthy = next((one for one in result.checkpoints if one.path == result.last_healthy), None)
-    if healthy and healthy.step is not None and healthy.step > last:
-        earlier = _last_before(result, log)
+    if came_too_late(result, log):
+        earlier = last_before(result, log)
         choice = f"{earlier} is the last from before it" if earlier else "none is from before it"
-        text += f". So {healthy.path} was saved after the trouble began, and {choice}"
+        text += f". So {result.last_healthy} was saved after the trouble began, and {choice}"
     return f"{text}."
 
 
 def narrowing_json(result: AuditResult, log: "Timeline | None") -> dict[str, Any] | None:
     if log is None or log.onset is None:
         return None
-    earlier = _last_before(result, log)
+    earlier = last_before(result, log)
     return {
         "path": log.log.source,
         "onset": {"batch": log.onset.batch, "earliest": log.onset.earliest},

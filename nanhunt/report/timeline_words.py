@@ -33,7 +33,7 @@ def headline(found: Timeline) -> str:
         sparse = log.curve(found.failing_role or "").interval > 1
         return f"This run went non-finite {'by' if sparse else 'at'} {log.name_of(found.failing)}."
     if found.verdict == "diverged" and found.onset:
-        slow = found.drift is not None and found.drift.role == "grad_norm"
+        slow = found.drift is not None and found.drift.slow
         when = "slowly, from about" if slow else "by" if _is_sparse(found) else "at"
         return (
             f"This run diverged {when} {log.name_of(found.onset.batch)}, though it stayed finite."
@@ -54,7 +54,7 @@ def when(found: Timeline) -> str | None:
     if (onset := found.onset) is None:
         return None
     log, drift = found.log, found.drift
-    if drift and drift.role == "grad_norm":
+    if drift and drift.slow:
         loss = ", while the loss stopped falling" if "loss" in log.curves else ""
         return f"{_drift(found, drift)}{loss}."
     span = f"between {log.name_of(onset.earliest)} and {log.name_of(onset.batch)}"
@@ -95,7 +95,7 @@ def failure(found: Timeline) -> str | None:
 
 
 def _drift(found: Timeline, drift: Drift) -> str:
-    verb = "grew by degrees" if drift.role == "grad_norm" else "rose"
+    verb = "grew by degrees" if drift.slow else "rose"
     return (
         f"From about {found.log.name_of(drift.start)} the {TITLES[drift.role]} {verb} from "
         f"{number(drift.before)} to {number(drift.after)}"

@@ -10,7 +10,7 @@ from nanhunt.timeline.onset import median_of_rows
 
 _BLOCKS, _FEWEST_POINTS, _SMALLEST_BLOCK = 96, 24, 3
 # Times the lowest level.
-_GROWN, _GROWN_ALONE, _LEFT_THE_FLOOR = 10, 30, 1.4
+_LEFT_THE_FLOOR, _GROWN, _GROWN_ALONE, _EXPLODED = 1.4, 10, 30, 1000
 _RELAPSED, _DISTURBED = 1.6, 3
 _LASTING_POINTS, _LASTING_STEPS = 5, 20
 
@@ -24,6 +24,7 @@ class Drift:
     before: float
     after: float
     harmful: bool
+    slow: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,16 @@ def slow_growth(norm: Curve, loss: Curve) -> Drift | None:
     before = float(np.median(levels.medians[max(start - 8, 0) : start]))
     # One jump is a change of level, and a norm that only regains its first level has not grown.
     abrupt = len(climb) < 5 or (climb[2:] - climb[:-2]).max() > 0.7 * (climb.max() - climb[0])
-    if abrupt or end < _GROWN * before or np.median(levels.medians[: max(start, 3)]) > end / 5:
+    regained = np.median(levels.medians[: max(start, 3)]) > end / 5
+    if regained or end < (_EXPLODED if abrupt else _GROWN) * before:
         return None
-    step = levels.step(start)
+    step, earliest = levels.step(start), levels.step(start - 2)
+    if abrupt:
+        since = norm.where(norm.steps >= earliest)
+        step = int(since.steps[np.argmax(since.values > _GROWN * before)])
+        earliest = step - norm.interval + 1
     harmful = _stalls(loss, step) if len(loss) >= 4 else end >= _GROWN_ALONE * before
-    return Drift("grad_norm", step, levels.step(start - 2), before, end, harmful)
+    return Drift("grad_norm", step, earliest, before, end, harmful, slow=not abrupt)
 
 
 def _start_of_climb(heights: Floats, lowest: int) -> int:
@@ -83,9 +89,13 @@ def _start_of_climb(heights: Floats, lowest: int) -> int:
 def _stalls(loss: Curve, step: int) -> bool:
     at = int(np.searchsorted(loss.steps, step))
     size = max(min(len(loss) // 20, at, len(loss) - at), 1)
-    then, now = loss.values[max(at - size, 0) : max(at, 1)], loss.values[-size:]
+    sides = (
+        loss.values[max(at - size, 0) : max(at, 1)],
+        loss.values[min(at, len(loss) - 1) :][:size],
+    )
+    then, now = min(np.median(side) for side in sides), loss.values[-size:]
     noise = np.median(np.abs(np.diff(now))) / math.sqrt(size) if size > 1 else 0
-    return bool(np.median(now) >= np.median(then) - 3 * noise)
+    return bool(np.median(now) >= then - 3 * noise)
 
 
 def relapse(loss: Curve, norm: Curve) -> Drift | None:

@@ -12,15 +12,17 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from nanhunt.timeline.curves import Floats
+from nanhunt.timeline.curves import Flags, Floats, Ints
 
 _HISTORY = 24
 _WARM_UP = 4
-_RECOVERY = 6
+_RECOVERY, _SOON = 6, 64
 _SCALES = (1, 16, 256)
 # In decades.
 _NARROWEST_BAND, _WIDEST_BAND = math.log10(3), math.log10(8)
 _LARGE_RISE, _ABRUPT_RISE = math.log10(30), 1.0
+# A sound loss does not excuse a gradient norm that rises this far, doubling at every point.
+_RUNAWAY, _DOUBLING = 3.0, math.log10(2)
 _LASTING_BATCHES = 20
 
 
@@ -88,9 +90,11 @@ def _find(signals: Floats) -> tuple[int, Floats] | None:
     peak = np.fmax.accumulate(signals[:, ::-1], axis=1)[:, ::-1]
     near_end = np.arange(length) >= length - 2
     large = peak - usual > np.where(near_end, _ABRUPT_RISE, _LARGE_RISE)
-    for start in np.flatnonzero((signals > usual + band).any(axis=0) & large.any(axis=0)):
+    limit = usual + band
+    starts = np.flatnonzero((signals > limit).any(axis=0) & large.any(axis=0))
+    for start in starts[~_passes_at_once(signals, limit, starts)]:
         level, width = usual[:, start, None], band[:, start, None]
-        soon, later = signals[:, start : start + 64] - level, signals[:, start:]
+        soon, later = signals[:, start : start + _SOON] - level, signals[:, start:]
         if not _recovers(soon, width, ends=False) and not _recovers(
             later - level, width, ends=True
         ):
@@ -98,18 +102,30 @@ def _find(signals: Floats) -> tuple[int, Floats] | None:
     return None
 
 
+def _passes_at_once(signals: Floats, limit: Floats, starts: Ints) -> Flags:
+    """Of the thousands of lone spikes in a long log, those that need no closer look."""
+    passed: Flags = starts + _RECOVERY < signals.shape[1]
+    for ahead in range(1, _RECOVERY + 1):
+        values = signals.take(starts + ahead, axis=1, mode="clip")
+        passed &= np.isfinite(values).any(axis=0) & ~(values > limit[:, starts]).any(axis=0)
+    return passed
+
+
 def _recovers(rise: Floats, band: Floats, *, ends: bool) -> bool:
     rise = rise[:, np.isfinite(rise).any(axis=0)]
     calm = np.asarray(~(rise > band).any(axis=0))
     if ends and calm[-1] and calm.mean() >= 0.5:
         return True
-    if ends and np.isfinite(rise[1]).any() and np.nanmax(rise[1]) <= 0:
-        return True
     if len(calm) < _RECOVERY:
         return False
+    if sliding_window_view(calm, _RECOVERY).all(axis=1).any():
+        return True
+    if rise[0, -1] > max(_RUNAWAY, len(calm) * _DOUBLING, rise[0, 0] + _ABRUPT_RISE):
+        return False
+    if ends and np.isfinite(rise[1]).any() and np.nanmax(rise[1]) <= 0:
+        return True
     # Gradients may grow for a long time in a run that is learning well.
-    learning = rise[1] < 0
-    return any(sliding_window_view(s, _RECOVERY).all(axis=1).any() for s in (calm, learning))
+    return bool(sliding_window_view(rise[1] < 0, _RECOVERY).all(axis=1).any())
 
 
 def _false_start(rise: Floats, band: Floats) -> int:

@@ -3,7 +3,8 @@
   "use strict";
   const plots = JSON.parse(document.getElementById("plots").textContent);
   const BAD = "#c2202c";
-  const COLOURS = ["#2563b0", "#e07b1a", "#17753f", "#7c4dbe", "#0e8c96", "#b0357f", "#7a6a1e", "#5d6778"];
+  const COLOURS = ["#2563b0", "#e07b1a"];
+  const ORIGINAL = "#aab1bd";
   const MARKS = {
     onset: { colour: "#d98a00", dash: "solid" },
     return: { colour: "#7c4dbe", dash: "dash" },
@@ -22,15 +23,14 @@
     return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
   }
 
-  function layout(height, unit, more) {
+  function layout(height, more) {
     return {
       height,
-      margin: { l: 54, r: 10, t: 6, b: 24 },
+      margin: { l: 46, r: 8, t: 6, b: 24 },
       font: { family: "system-ui, sans-serif", size: 11, color: "#5d6778" },
       showlegend: false,
       ...more,
       xaxis: { zeroline: false, gridcolor: "#eef0f4", exponentformat: "none", hoverformat: "d", ...more.xaxis },
-      meta: unit,
     };
   }
 
@@ -59,7 +59,7 @@
       const stride = Math.ceil(inView.length / 40);
       return inView.filter((_, at) => at % stride === 0).map((step) => ({
         type: "line", name: kind, x0: step, x1: step, yref: "paper", y0: 0,
-        y1: kind === "checkpoint" ? 0.1 : 1, layer: kind === "return" ? "above" : "below",
+        y1: kind === "checkpoint" ? 0.1 : 1, layer: "between",
         line: { color: MARKS[kind].colour, dash: MARKS[kind].dash, width: kind === "checkpoint" ? 2 : 1.5 },
       }));
     });
@@ -73,29 +73,44 @@
     if (!values.length) return [0, 1];
     const low = Math.min(...values);
     let high = Math.max(...values);
+    const ceiling = panel.ceiling && (panel.log ? Math.log10(panel.ceiling) : panel.ceiling);
+    if (ceiling !== null && ceiling > low) high = Math.min(high, ceiling);
     const failsInView = panel.lines.some(({ lost }) => lost.x.some((step) => step >= from && step <= to));
     if (panel.limit && panel.log && failsInView) high = Math.max(high, Math.log10(panel.limit.value));
     const margin = (high - low) * 0.06 || 0.3;
-    return [low - margin, high + 2.5 * margin];
+    return [low - margin, high + 3 * margin];
+  }
+
+  // Plotly's own ticks on a log axis crowd each other in a chart this low.
+  function logTicks(low, high) {
+    const span = high - low;
+    const powers = Array.from({ length: Math.ceil(span) + 2 }, (_, at) => Math.floor(low) + at);
+    const tickvals = (span < 0.7
+      ? [0.1, 0.35, 0.6, 0.85].map((share) => Number((10 ** (low + share * span)).toPrecision(span < 0.1 ? 4 : 2)))
+      : powers.filter((power) => power % Math.ceil(span / 5) === 0)
+        .flatMap((power) => (span < 2.5 ? [1, 3] : [1]).map((digit) => Number(`${digit}e${power}`))));
+    const label = (value) => (value < 1e-3 || value >= 1e4 ? value.toExponential().replace("+", "") : String(value));
+    return { tickvals, ticktext: tickvals.map(label) };
   }
 
   function drawPanel(target, panel, data, range, height) {
     const lines = panel.lines.map((line) => visible(line, range));
     const [low, high] = verticalRange(panel, lines, range);
     const traces = panel.lines.flatMap((line, at) => {
-      const colour = line.colour || COLOURS[at % COLOURS.length];
+      const original = panel.compared && at === 0;
+      const colour = original ? ORIGINAL : COLOURS[panel.compared ? 0 : at];
       const name = plain(line.name);
       const lost = visible(line.lost, range);
       return [{
-        ...lines[at], name, legendgroup: name, meta: [name], line: { color: colour, width: 1.5, dash: line.dash },
-        mode: lines[at].x.length <= FEW_POINTS ? "lines+markers" : "lines", marker: { size: 4 },
+        ...lines[at], name, meta: [name], line: { color: colour, width: original ? 3 : 1.5 },
+        mode: lines[at].x.length <= FEW_POINTS && !panel.compared ? "lines+markers" : "lines", marker: { size: 4 },
         hovertemplate: `${data.unit} %{x}<br>%{meta[0]}: %{y:.4~g}<extra></extra>`,
       }, {
         // In a band of their own along the top, where no scale could put them.
-        x: lost.x, y: lost.x.map(() => 0.955 - 0.045 * (panel.legend ? at % 3 : 0)), yaxis: "y2",
+        x: lost.x, y: lost.x.map(() => 0.955), yaxis: "y2",
         text: lost.y.map((code) => ["NaN", "Inf", "-Inf"][code]), name: "NaN or Inf", meta: [name],
-        legendgroup: name, showlegend: false, mode: "markers",
-        marker: { symbol: lost.y.map((code) => (code ? "triangle-up" : "x")), size: 7, color: panel.legend ? colour : BAD },
+        mode: "markers",
+        marker: { symbol: lost.y.map((code) => (code ? "triangle-up" : "x")), size: 7, color: original ? ORIGINAL : BAD },
         hovertemplate: `${data.unit} %{x}<br>%{meta[0]}: %{text}<extra></extra>`,
       }];
     });
@@ -106,15 +121,12 @@
       shapes.push({ type: "line", name: "limit", xref: "paper", x0: 0, x1: 1, y0: value, y1: value, line: { color: BAD, dash: "dot", width: 1 } });
       annotations.push({ text: plain(label), xref: "paper", x: 0, xanchor: "left", y: Math.log10(value), yanchor: "top", showarrow: false, font: { color: BAD } });
     }
-    const decades = panel.log ? high - low : 0;
-    return Plotly.react(target, traces, layout(height, data.unit, {
-      shapes, annotations, showlegend: Boolean(panel.legend), legend: { font: { size: 12, color: "#1c2330" } },
-      hovermode: "closest", hoverdistance: 60,
+    return Plotly.react(target, traces, layout(height, {
+      shapes, annotations, hovermode: "closest", hoverdistance: 60,
       xaxis: { range: [...range] },
       yaxis: {
         type: panel.log ? "log" : "linear", range: [low, high], fixedrange: true, gridcolor: "#eef0f4", zeroline: false,
-        exponentformat: "e", minexponent: 4, minorloglabels: "complete", nticks: 6,
-        dtick: decades > 2 ? Math.ceil(decades / 5) : undefined,
+        ...(panel.log ? logTicks(low, high) : { exponentformat: "e", nticks: 5 }),
       },
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
     }), CONFIG);
@@ -124,7 +136,7 @@
     const toolbar = element(root, "div", "toolbar");
     const grid = element(root, "div", "panels");
     const targets = data.panels.map((panel) => {
-      const figure = element(grid, "figure");
+      const figure = element(grid, "figure", panel.tone);
       element(element(figure, "figcaption", "", panel.title), "small", "", panel.note);
       return element(figure, "div", "chart");
     });
@@ -166,7 +178,7 @@
       colorbar: { thickness: 12, outlinewidth: 0, tickvals: powers, ticktext: powers.map((power) => `\u00d7${(10 ** power).toLocaleString("en")}`) },
     }, { ...common, z: data.lost, zmin: 0, zmax: 1, colorscale: [[0, "#1c2330"], [1, "#1c2330"]], showscale: false }];
     const shorten = (name) => (name.length > 48 ? `\u2026${name.slice(-47)}` : name);
-    return Plotly.newPlot(root, traces, layout(70 + rows.length * (rows.length > 24 ? 13 : 22), data.unit, {
+    return Plotly.newPlot(root, traces, layout(70 + rows.length * (rows.length > 24 ? 13 : 22), {
       margin: { l: 54, r: 10, t: 6, b: 44 },
       shapes: markShapes(data.marks, [-1, columns.length]).map((shape) => ({ ...shape, layer: "above" })),
       xaxis: { title: { text: data.unit }, tickvals: ticks, ticktext: ticks.map((at) => plain(shorten(data.columns[at]))), showgrid: false, automargin: true },

@@ -23,7 +23,11 @@ class Panel:
     curves: dict[str, Curve]
     note: str = ""
     limit: tuple[str, float] | None = None
-    legend: bool = False
+    # Whether the first curve is the original, which the second is compared with.
+    compared: bool = False
+    # What lies above it leaves the chart, so that the rest can be seen.
+    ceiling: float | None = None
+    tone: str = ""
 
 
 @dataclass
@@ -71,14 +75,16 @@ def _panel(panel: Panel, buckets: int, keep: tuple[tuple[int, int], ...]) -> Jso
     curves = {name: thinned(c, buckets, keep) for name, c in panel.curves.items() if len(c)}
     values = np.concatenate([curve.finite().values for curve in curves.values()])
     log = not (values < 0).any() and (values.any() or not len(values))
-    notes = [panel.note, "" if log else "linear scale: it is not positive"]
+    notes = [panel.note, "" if log else "linear, since it is not positive"]
     if any(len(curve) < len(panel.curves[name]) for name, curve in curves.items()):
-        notes.append("thinned to its highs and lows")
+        notes.append("highs and lows kept")
     return {
         "title": panel.title,
         "note": "; ".join(filter(None, notes)),
         "log": bool(log),
-        "legend": panel.legend,
+        "compared": panel.compared,
+        "ceiling": panel.ceiling,
+        "tone": panel.tone,
         "limit": panel.limit and {"label": panel.limit[0], "value": min(panel.limit[1], _LARGEST)},
         "lines": [_line(name, curve) for name, curve in curves.items()],
     }

@@ -1,6 +1,5 @@
 """The page for a series of checkpoints, with the curves of the log beside them if there is one."""
 
-import os
 import shlex
 from typing import TYPE_CHECKING
 
@@ -13,7 +12,14 @@ from nanhunt.report.html.content import Content, Grid, answers
 from nanhunt.report.html.heat_map import heat_map, marks_between
 from nanhunt.report.html.of_log import add_curves, marks_of, panels_of
 from nanhunt.report.html.page import render
-from nanhunt.report.timeline_bracket import is_numeric, main_series, narrowing
+from nanhunt.report.timeline_bracket import (
+    came_too_late,
+    folder_of,
+    is_numeric,
+    last_before,
+    main_series,
+    narrowing,
+)
 from nanhunt.report.timeline_words import provenance
 from nanhunt.timeline.curves import Curve
 from nanhunt.timeline.result import Timeline
@@ -28,21 +34,22 @@ _MOST_FINDINGS, _MOST_OF_ONE, _MOST_CHECKPOINTS, _MOST_COLUMNS = 400, 12, 2000, 
 
 def audit_page(result: AuditResult, log: Timeline | None) -> bytes:
     series, findings = main_series(result), audit_words.by_checkpoint(result)
-    folder = os.path.commonpath([os.path.abspath(one.path.parent) for one in series])
-    folder = folder if series[0].path.is_absolute() else os.path.relpath(folder)
-    first = findings.get(result.first_bad, [])[:1] if result.first_bad else []
+    folder = str(folder_of(series))
+    first = findings.get(result.first_bad, []) if result.first_bad else []
+    worst = next((finding for finding in first if finding.tensor), first[0] if first else None)
+    where = f"In {worst.checkpoint}, {audit_words.shortened(worst.message)}." if worst else None
     content = Content(
         f"checkpoints in {folder}",
         audit_words.verdict(result),
         "good" if result.ok else "bad",
         answers(
             ("When", narrowing(result, log) if log else _between(result, series)),
-            ("Where", audit_words.shortened(first[0].message) if first else None),
+            ("Where", where),
             (
                 "Why",
                 "Checkpoints cannot tell: that takes a replay." if is_numeric(result) else None,
             ),
-            next_step=_next_step(result, folder),
+            next_step=_next_step(result, folder, log),
         ),
     )
     _add_charts(content, result, series, log)
@@ -73,10 +80,11 @@ def _between(result: AuditResult, series: list[AuditedCheckpoint]) -> str | None
     return f"By step {bad}." if good is None else f"After step {good}, and by step {bad}."
 
 
-def _next_step(result: AuditResult, folder: str) -> tuple[str, str] | None:
+def _next_step(result: AuditResult, folder: str, log: Timeline | None) -> tuple[str, str] | None:
     if result.first_bad is None:
         return None
-    resume = f"Resume from {result.last_healthy}. " if result.last_healthy else ""
+    start = last_before(result, log) if log and came_too_late(result, log) else result.last_healthy
+    resume = f"Resume from {start}. " if start else ""
     word = shlex.quote(f"./{folder}" if folder.startswith("-") else folder)
     if not is_numeric(result):
         return f"{resume}To check the files in full:", f"nanhunt audit --verify {word}"
@@ -143,5 +151,5 @@ def _add_findings(content: Content, findings: list[Finding], result: AuditResult
         content.add(
             "Findings",
             Grid(["checkpoint", "rule", "finding"], rows, [_TONES[f.severity] for f in shown]),
-            f"`nanhunt audit --json` lists {count(rest, 'more finding')}." if rest else None,
+            f"nanhunt audit --json lists {count(rest, 'more finding')}." if rest else None,
         )

@@ -22,6 +22,8 @@ from nanhunt.timeline.result import Timeline
 from nanhunt.units import number
 
 _RUN_UP = 16
+# Times the healthy loss: any higher is lost, however high.
+_HEADROOM = 1000
 
 
 def diagnosis_page(
@@ -78,10 +80,9 @@ def _marks(found: Diagnosis, no_return: int | None) -> list[Mark]:
 
 def _panels(found: Diagnosis, timeline: Timeline, replayed: list[Document]) -> list[Panel]:
     """A replay measures what the recording only samples, and the inner activations."""
-    rows = {row["batch"]: row | _known(found.track.rows[row["batch"]]) for row in replayed}
     curves = dict(timeline.log.curves)
     for role in ("state_norm", "param_norm", "update_ratio"):
-        curves[role] = _merged(timeline.log.curve(role), curve_of(list(rows.values()), role))
+        curves[role] = _merged(timeline.log.curve(role), curve_of(replayed, role))
     panels = panels_of(replace(timeline, log=replace(timeline.log, curves=curves)))
     origin = found.origin or {}
     for panel in panels:
@@ -89,16 +90,12 @@ def _panels(found: Diagnosis, timeline: Timeline, replayed: list[Document]) -> l
             inner := curve_of(replayed, "activation_max")
         ):
             panel.curves["any layer, in the replay"] = inner
-            panel.note = "blue: the model's outputs; orange: any layer, in the replay"
+            panel.note = "outputs; orange: any layer"
         if origin.get("limit"):
             role = "grad_norm" if origin["phase"] == "backward" else "output_max"
             label = f"{origin['dtype']} limit, {number(origin['limit'])}"
             panel.limit = (label, origin["limit"]) if TITLES[role] in panel.curves else None
     return panels
-
-
-def _known(row: Document) -> Document:
-    return {key: value for key, value in row.items() if value is not None}
 
 
 def _merged(first: Curve, second: Curve) -> Curve:
@@ -115,23 +112,12 @@ def _add_experiments(
 ) -> None:
     fixes = [*own, *(findings.fixes if findings else [])]
     controls = findings.controls if findings else []
-    curves = {
-        f"{each.change.label}: {hunt.result_of(each)}": _losses(each.losses)
-        for each in fixes + controls
-        if any(loss is not None for loss in each.losses)
-    }
-    plot = None
-    if curves:
-        first = min(int(curve.steps[0]) for curve in curves.values())
-        first = max(first, (found.onset or 0) - 4 * _RUN_UP)
-        last = max(int(curve.steps[-1]) for curve in curves.values())
-        curves = {"as recorded": curve_of(found.track.rows[: last + 1], "loss")} | curves
-        curves = {name: curve.where(curve.steps >= first) for name, curve in curves.items()}
-        panel = Panel("Loss", curves, "click a name to hide its curve", legend=True)
-        events = [mark for mark in marks if mark.kind in ("onset", "return", "failure")]
-        plot = content.plot("experiments", linked_charts([panel], events, "batch", height=340))
+    panels = [_against_original(found, each) for each in fixes + controls if any(each.losses)]
+    events = [mark for mark in marks if mark.kind in ("onset", "failure")]
+    plot = content.plot("experiments", linked_charts(panels, events, "batch", height=130))
     content.add(
         "Experiments",
+        plot and "The loss with each change, in blue, against the recorded one, in grey.",
         plot,
         _outcomes(found, fixes, "change"),
         _outcomes(found, controls, "control"),
@@ -139,8 +125,20 @@ def _add_experiments(
     )
 
 
-def _losses(losses: list[float | None]) -> Curve:
-    return curve_of([{"batch": batch, "loss": loss} for batch, loss in enumerate(losses)], "loss")
+def _against_original(found: Diagnosis, outcome: Outcome) -> Panel:
+    onset = found.onset or 0
+    first = max(min(onset, outcome.first) - _RUN_UP, 0)
+    tried = [{"batch": n, "loss": loss} for n, loss in enumerate(outcome.losses[first:], first)]
+    original = curve_of(found.track.rows[first : len(outcome.losses) + _RUN_UP], "loss")
+    healthy = np.abs(original.before(onset).finite().values).max(initial=0)
+    return Panel(
+        outcome.change.label,
+        {"as recorded": original, outcome.change.label: curve_of(tried, "loss")},
+        hunt.result_of(outcome),
+        compared=True,
+        ceiling=min(_HEADROOM * float(healthy), 1e300) or None,
+        tone="good" if outcome.survived else "",
+    )
 
 
 def _outcomes(found: Diagnosis, outcomes: list[Outcome], title: str) -> Grid | None:

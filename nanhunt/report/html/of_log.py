@@ -74,7 +74,7 @@ def guard_mark(log: Log) -> Mark:
 def panels_of(found: Timeline) -> list[Panel]:
     log = found.log
     panels = [
-        Panel(TITLES[role].capitalize(), {TITLES[role]: log.curve(role)}, log.columns.get(role, ""))
+        Panel(TITLES[role].capitalize(), {TITLES[role]: log.curve(role)}, _own_name(log, role))
         for role in _CHARTED
     ]
     for panel, role in zip(panels, _CHARTED, strict=True):
@@ -86,6 +86,11 @@ def panels_of(found: Timeline) -> list[Panel]:
             panel.limit = ("float32 and bfloat16 limit", _FLOAT32_LIMIT)
     own = list(log.metrics.items())[:_MOST_METRICS]
     return panels + [Panel(name, {name: curve}, "your metric") for name, curve in own]
+
+
+def _own_name(log: Log, role: str) -> str:
+    name = log.columns.get(role, role)
+    return "" if name == role else name
 
 
 def add_spikes(content: Content, found: Timeline) -> None:

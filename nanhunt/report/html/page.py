@@ -1,5 +1,6 @@
 """Content as the bytes of a page that needs nothing else to open."""
 
+import re
 from importlib.resources import files
 
 import jinja2
@@ -23,6 +24,7 @@ def render(content: Content) -> bytes:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters["kind"] = lambda block: type(block).__name__
+    environment.filters["quoted"] = re.compile("`([^`]+)`").split
     page = environment.from_string((own / "page.html").read_text("utf-8")).render(
         content=content,
         version=__version__,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nanhunt.timeline.readers.numbers import is_number
+from nanhunt.timeline.readers.numbers import NAN_STAND_IN, is_number
 from nanhunt.timeline.readers.table import Column, Table, Unreadable
 
 if TYPE_CHECKING:
@@ -101,8 +101,7 @@ def read_delimited(data: bytes, header: Header) -> Table:
     if cut := _cut_off_line(data, header):
         data = data[:-cut]
         notes.append("The last line is cut off, and was left out.")
-    stream = io.BytesIO(data)
-    stream.seek(header.offset)
+    stream = io.BytesIO(_without_nan(data[header.offset :], separator))
     with warnings.catch_warnings(record=True) as complaints:
         warnings.simplefilter("always")
         try:
@@ -123,12 +122,23 @@ def read_delimited(data: bytes, header: Header) -> Table:
             raise Unreadable(f"is a damaged table ({error}). Correct that line.") from None
     if skipped := sum(str(each.message).count("Skipping line") for each in complaints):
         notes.append(f"Lines with more cells than the header were left out: {skipped:,}.")
-    columns = columns_of(frame, names)
+    columns = _columns_of(frame, names)
     kind = "TSV" if separator == "\t" else "CSV"
     return Table(kind, columns, notes, decimal_comma, open_ended=data[-1:] not in b"\r\n")
 
 
-def columns_of(frame: "pandas.DataFrame", names: list[str]) -> dict[str, Column]:
+def _without_nan(data: bytes, separator: str) -> bytes:
+    """A single `nan` would make pandas hold its whole column as text, at several times the cost."""
+    edge = separator.encode()
+    for spelling in (edge + b"nan", edge + b"NaN"):
+        if spelling in data:
+            # Twice between separators, since neighbours share one.
+            for end in (edge, edge, b"\n", b"\r"):
+                data = data.replace(spelling + end, b"%b%d%b" % (edge, NAN_STAND_IN, end))
+    return data
+
+
+def _columns_of(frame: "pandas.DataFrame", names: list[str]) -> dict[str, Column]:
     columns: dict[str, Column] = {}
     every_row = np.arange(len(frame))
     for position, name in enumerate(names):
@@ -141,7 +151,10 @@ def columns_of(frame: "pandas.DataFrame", names: list[str]) -> dict[str, Column]
 
 def _cut_off_line(data: bytes, header: Header) -> int:
     """The length of a last line that lacks its end and some of its cells or digits."""
-    *_, previous, last = [b"", *re.split(rb"\r\n|\r|\n", data[header.offset :][-_SAMPLE_BYTES:])]
+    *_, previous, last = [
+        b"",
+        *re.split(rb"\r\n|\r|\n", data[max(header.offset, len(data) - _SAMPLE_BYTES) :]),
+    ]
     if not last or not previous:
         return 0
     before, cells = (_cells(x.decode(errors="replace"), header.separator) for x in (previous, last))

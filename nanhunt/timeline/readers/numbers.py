@@ -6,6 +6,8 @@ import numpy as np
 
 from nanhunt.timeline.readers.table import Column, Unreadable
 
+# What a reader may put in the place of `nan`: a whole number that float64 holds exactly.
+NAN_STAND_IN = -987_654_321_012_345
 _GAPS = frozenset(["", "none", "null", "na", "n/a", "#n/a", "<na>", "no log", "?", "nil", "\\n"])
 _WORDS = {
     "true": "1", "yes": "1", "false": "0", "no": "0", "∞": "inf", "-∞": "-inf", "#num!": "nan",
@@ -20,6 +22,16 @@ _RULE = re.compile(r"[-=:\u2013\u2014]+")
 
 def as_numbers(name: str, column: Column, *, decimal_comma: bool, counter: bool) -> Column:
     """Gaps are dropped. So is text in a `counter`: a repeated header, or a line of totals."""
+    parsed = _parsed(name, column, decimal_comma, counter)
+    stand_ins = parsed.cells == NAN_STAND_IN
+    return (
+        Column(parsed.rows, np.where(stand_ins, np.nan, parsed.cells))
+        if stand_ins.any()
+        else parsed
+    )
+
+
+def _parsed(name: str, column: Column, decimal_comma: bool, counter: bool) -> Column:
     if column.cells.dtype != object:
         return Column(column.rows, column.cells.astype(float, copy=False))
     if not decimal_comma:
@@ -42,9 +54,12 @@ def as_numbers(name: str, column: Column, *, decimal_comma: bool, counter: bool)
                     "Correct that cell, or choose another column with --column."
                 ) from None
             parsed[cell] = None
-    values = [parsed[cell] if type(cell) is str else float(str(cell + 0)) for cell in cells]
+    values = [parsed.get(cell, cell) for cell in cells]
     kept = np.array([value is not None for value in values], bool)
-    return Column(column.rows[kept], np.array(values, float)[kept])
+    try:
+        return Column(column.rows[kept], np.array(values, float)[kept])
+    except (ValueError, TypeError, OverflowError):
+        raise Unreadable(f"has no plain numbers in column {name!r}. Choose another.") from None
 
 
 def is_number(cell: str) -> bool:
