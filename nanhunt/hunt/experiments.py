@@ -22,6 +22,8 @@ class Change:
     samples: tuple[int, ...] = ()
     # Positions to take out of the onset's batch, for data that has no indices.
     positions: tuple[int, ...] = ()
+    # Take out the whole batch in which they occur.
+    whole_batch: bool = False
     skip: tuple[int, ...] = ()
     # What to write, and where: a key of the process's `lines`, or `origin`.
     advice: str = ""

@@ -24,6 +24,8 @@ class Guilt:
     samples: list[int] | None = None
     oddities: dict[int, Oddity] = field(default_factory=dict)
     observations: list[str] = field(default_factory=list)
+    # The sample does its harm through the others, as a long one does by having them padded.
+    whole_batch: bool = False
 
     @property
     def data_is_wrong(self) -> bool:
@@ -50,6 +52,11 @@ def find_guilt(lab: Lab) -> Guilt:
     elif _follows_the_batch(lab, frame, shows, guilt.observations):
         guilt.positions = _shrink(lab, frame, shows, sorted(odd))
         guilt.positions = guilt.positions or [at for at in odd if odd[at].wrong]
+        if not guilt.positions and len(odd) == 1:
+            guilt.positions, guilt.whole_batch = list(odd), True
+            guilt.observations.append(
+                "No part of the batch is harmless at this shape; one sample is unlike the rest."
+            )
     guilt.oddities = {position: odd[position] for position in guilt.positions if position in odd}
     if indices and guilt.positions:
         guilt.samples = sorted({indices[position] for position in guilt.positions})

@@ -21,6 +21,7 @@ PAST_THE_FAILURE = 100
 UNCHANGED = Change("change nothing")
 _RUN_UP = 16
 _HEALTHY_POOL = 64
+_SPARE_LAUNCHES, _SPARE_SECONDS = 4, 40
 
 
 class Lab:
@@ -58,6 +59,12 @@ class Lab:
     def launches(self) -> int:
         return self._earlier_launches + self._director.launches
 
+    @property
+    def can_spare_a_launch(self) -> bool:
+        """For an experiment that cannot change the cause."""
+        cheap = self._director.seconds_starting < _SPARE_SECONDS
+        return self.start is not None and (cheap or self.launches < _SPARE_LAUNCHES)
+
     def close(self) -> None:
         self._director.close()
 
@@ -93,7 +100,7 @@ class Lab:
                 if death or row["batch"] >= self.horizon:
                     break
         except PlayerFault as fault:
-            outcome.remark = f"could not be tried: {str(fault).splitlines()[-1]}"
+            outcome.remark = f"could not be tried: {fault}"
         outcome.losses = [None] * leg.first + [row["loss"] for row in rows]
         if rows:
             outcome.batches = max(rows[-1]["batch"] - self.onset, 0)
@@ -185,7 +192,7 @@ class Lab:
             at for at, index in enumerate(batches.indices(frame) or []) if index in change.samples
         }
         out |= set(change.positions) if number == self.onset and track is self.track else set()
-        if (out and out >= everything) or (live and number in change.skip):
+        if (out and (change.whole_batch or out >= everything)) or (live and number in change.skip):
             other = next((n for n in self.healthy if n not in change.skip), None)
             return None if other is None else batches.with_data_of(frame, read(other))
         return batches.keeping(frame, everything - out) if out else None

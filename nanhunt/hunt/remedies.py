@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
 
 from nanhunt.hunt.experiments import Change
@@ -42,14 +43,16 @@ def op_stem(origin: Document) -> str:
 
 
 def drop(guilt: Guilt, batch: int) -> Change:
-    advice = "repair or filter the data"
     if guilt.samples:
-        advice = f"repair or filter {named('sample', guilt.samples)} of the dataset"
-        return Change(
-            f"drop {named('sample', guilt.samples)}", samples=tuple(guilt.samples), advice=advice
+        what = named("sample", guilt.samples)
+        change = Change(
+            what, samples=tuple(guilt.samples), advice=f"repair or filter {what} of the dataset"
         )
-    label = f"drop {named('position', guilt.positions)} of batch {batch}"
-    return Change(label, positions=tuple(guilt.positions), advice=advice)
+    else:
+        what = f"{named('position', guilt.positions)} of batch {batch}"
+        change = Change(what, positions=tuple(guilt.positions), advice="repair or filter the data")
+    label = f"drop the batch with {what}" if guilt.whole_batch else f"drop {what}"
+    return replace(change, label=label, whole_batch=guilt.whole_batch)
 
 
 def clipping(lab: Lab) -> list[Change]:

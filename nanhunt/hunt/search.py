@@ -10,9 +10,6 @@ from nanhunt.hunt.lab import PAST_THE_FAILURE, Lab
 from nanhunt.replay.director import OutOfTime
 from nanhunt.units import count
 
-# Past this many launches, experiments that cannot change the cause are left out.
-_SPARE_LAUNCHES = 6
-
 
 @dataclass
 class Findings:
@@ -146,13 +143,10 @@ class Search:
 
     def _compare(self, changes: list[Change]) -> None:
         for change in changes:
-            if self._can_spare():
+            if self._lab.can_spare_a_launch:
                 self._saves(change)
             elif change not in [fix.change for fix in self._findings.fixes]:
                 self._findings.fixes.append(Outcome(change, 0))
-
-    def _can_spare(self) -> bool:
-        return self._lab.start is not None and self._lab.launches < _SPARE_LAUNCHES
 
     def _find_point_of_no_return(self) -> None:
         lab, best = self._lab, self._findings.best
@@ -164,7 +158,7 @@ class Search:
         saved, lost = best.first, lab.failure + (1 if lab.found.failing is not None else 16)
         guess = lab.onset
         while lost - saved > 1:
-            if not self._can_spare():
+            if not lab.can_spare_a_launch:
                 return
             middle = guess if saved < guess < lost else (saved + lost) // 2
             later = replace(best.change, label=f"{best.change.label}, from batch {middle}")

@@ -1,6 +1,7 @@
 """One update attempt: what was seen during it, and the log row that this makes."""
 
 import math
+from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -196,12 +197,14 @@ class Batch:
 
     def layers(self, positions: dict[int, int]) -> bytes:
         """Float32 pairs of gradient norm and maximum, a pair for each parameter; -1 for none."""
-        table = [(-1.0, -1.0)] * len(positions)
+        table = array("f", [-1.0]) * (2 * len(positions))
         for each in self.gradients.values():
-            for parameter, sizes in zip(each.parameters, each.sizes(), strict=True):
-                if id(parameter) in positions:
-                    table[positions[id(parameter)]] = sizes
-        return np.array(table).clip(max=3.4e38).astype(np.float32).tobytes()
+            for parameter, (norm, top) in zip(each.parameters, each.sizes(), strict=True):
+                if (position := positions.get(id(parameter))) is not None:
+                    # Beyond float32's range, but finite.
+                    table[2 * position] = 3.4e38 if 3.4e38 < norm < math.inf else norm
+                    table[2 * position + 1] = 3.4e38 if 3.4e38 < top < math.inf else top
+        return table.tobytes()
 
     def frame(self) -> Document:
         """What a replay needs in order to feed this batch to the script again."""

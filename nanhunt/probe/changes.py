@@ -101,8 +101,9 @@ class Changes:
             scale = getattr(optimizer, "grad_scale", None)
             limit = changes["clip"] * (1 if scale is None else scale)
             parameters = [p for p in parameters_of(optimizer) if p.grad is not None]
-            norm = nn.utils.get_total_norm([p.grad for p in parameters])  # type: ignore[misc]
-            nn.utils.clip_grads_with_norm_(parameters, 1.0, norm / limit)
+            gradients = (p.grad for p in parameters if p.grad is not None)
+            values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+            nn.utils.clip_grads_with_norm_(parameters, 1.0, nn.utils.get_total_norm(values) / limit)
 
     def after_update(self) -> None:
         """The script's scheduler must find its own values, or a change would compound."""

@@ -22,6 +22,7 @@ class Fetch:
     end: bool = False
     data: Tree = None
     indices: list[Any] | None = None
+    # Of the states before it, those that it changed. None if a worker did the fetching.
     before: States | None = None
     after: States = field(default_factory=dict)
     # Where in which epoch, and the workers' seed: enough to fetch it again.

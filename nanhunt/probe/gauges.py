@@ -1,9 +1,11 @@
 """Norms and largest magnitudes of tensors, measured without making the host wait for a device."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from nanhunt.errors import NanhuntError
@@ -11,6 +13,7 @@ from nanhunt.probe import internals
 
 _DOTTABLE = (torch.float32, torch.float64)
 _CHUNK = 2**20
+_SMALL = 2**14
 Sizes = tuple[float, float]
 
 
@@ -54,15 +57,21 @@ class Reading:
         self._sizes: list[Sizes] = [(0.0, 0.0)] * len(tensors)
         self._queued: list[tuple[list[int], torch.Tensor]] = []
         groups: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = {}
+        small: dict[int, torch.Tensor] = {}
         for position, tensor in enumerate(tensors):
             if tensor.is_cpu and tensor.dtype in _DOTTABLE and is_plain(tensor):
-                self._sizes[position] = _on_cpu(tensor, largest)
+                if tensor.dtype is torch.float32 and 0 < tensor.numel() <= _SMALL:
+                    small[position] = tensor
+                else:
+                    self._sizes[position] = _on_cpu(tensor, largest)
             elif (values := measurable(tensor)) is None:
                 continue
             elif values.is_cpu:
                 self._sizes[position] = _on_cpu(values, largest)
             else:
                 groups.setdefault((values.device, values.dtype), {})[position] = values
+        for position, sizes in zip(small, _small_on_cpu(list(small.values())), strict=True):
+            self._sizes[position] = sizes
         for group in groups.values():
             self._queued.append((list(group), to_host(sizes_on_device(list(group.values())))))
 
@@ -102,6 +111,22 @@ def measurable(tensor: torch.Tensor) -> torch.Tensor | None:
     if values.numel() == 0 or "float4" in str(values.dtype):
         return None
     return values.float() if values.element_size() == 1 else values
+
+
+def _small_on_cpu(tensors: list[torch.Tensor]) -> list[Sizes]:
+    """All in a few calls, since here the calls cost more than the arithmetic."""
+    if not tensors:
+        return []
+    parts = [tensor.numpy(force=True) for tensor in tensors]
+    starts = list(itertools.accumulate((part.size for part in parts[:-1]), initial=0))
+    values = np.concatenate(parts, axis=None)
+    with np.errstate(all="ignore"):
+        tops = np.maximum.reduceat(np.abs(values, out=values), starts).tolist()
+        squares = np.add.reduceat(np.square(values, out=values), starts).tolist()
+    return [
+        (math.sqrt(square), top) if 1e-15 < top < 1e15 else _on_cpu(tensor, True)
+        for tensor, square, top in zip(tensors, squares, tops, strict=True)
+    ]
 
 
 def _on_cpu(tensor: torch.Tensor, with_largest: bool) -> Sizes:

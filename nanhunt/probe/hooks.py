@@ -75,9 +75,9 @@ class Hooks:
         """Run a part of the probe. A fault in it ends the probe, never the training."""
         if not self.active or self.busy or threading.get_ident() != self._thread:
             return None
-        self.busy, compiler = True, internals.pause_compiler()
+        self.busy, compiler = True, internals.set_compiler(None)
         grad_enabled = self.loop.grad_enabled = torch.is_grad_enabled()
-        torch.set_grad_enabled(False)
+        internals.set_grad_enabled(False)
         try:
             return event(*args, **kwargs)
         except Exception as error:
@@ -85,8 +85,8 @@ class Hooks:
             self.loop.listener.failed(error)
             return None
         finally:
-            torch.set_grad_enabled(grad_enabled)
-            internals.resume_compiler(compiler)
+            internals.set_grad_enabled(grad_enabled)
+            internals.set_compiler(compiler)
             self.busy = False
 
     def _module_made(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -14,6 +14,9 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 DispatchMode: Any = TorchDispatchMode
 LoaderIterator: Any = _BaseDataLoaderIter
+# Called a dozen times a batch. The first returns the callback that it replaces.
+set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+set_grad_enabled = torch._C._set_grad_enabled
 NEXT_INDEX, RESET = "_next_index", "_reset"
 
 _WRAPPED_CHILD = (
@@ -35,14 +38,6 @@ def hide_from_compiler(function: Callable[..., Any], *, callees_too: bool) -> No
         frames.set_code_exec_strategy(function.__code__, strategy)
     else:
         frames.skip_code(function.__code__)
-
-
-def pause_compiler() -> Any:
-    return torch._C._dynamo.eval_frame.set_eval_frame(None)
-
-
-def resume_compiler(callback: Any) -> None:
-    torch._C._dynamo.eval_frame.set_eval_frame(callback)
 
 
 def has_compiled() -> bool:
@@ -147,6 +142,12 @@ def running_backward_node() -> tuple[int, Any] | None:
     """The sequence number of the autograd node that is running now, and the node."""
     node = torch._C._current_autograd_node()
     return None if node is None else (node._sequence_nr(), node)
+
+
+def is_hand_written(node: Any) -> bool:
+    """Whether it is the backward of an autograd.Function from outside torch."""
+    owner = getattr(node, "_forward_cls", None)
+    return owner is not None and not owner.__module__.startswith("torch.")
 
 
 def graph_nodes(loss: torch.Tensor) -> Iterator[Any]:

@@ -135,7 +135,9 @@ class Loop:
     def after_fetch(self, loader: Loader, fetch: Fetch, value: Any) -> Any:
         value = self.listener.fetched(loader, fetch, value)
         if fetch.leg is None:
-            fetch.after = self.randomness.capture()
+            fetch.after = after = self.randomness.capture()
+            if fetch.before is not None:
+                fetch.before = {k: v for k, v in fetch.before.items() if v != after.get(k)}
         if fetch.data is None and not fetch.end:
             fetch.data = packing.pack(value)
         self.fetches.add(loader, fetch, value)

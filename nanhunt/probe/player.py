@@ -117,7 +117,7 @@ class Player(Listener):
         if self._channel is None:
             traceback.print_exception(error)
         else:
-            self._send({"fault": "".join(traceback.format_exception(error))})
+            self._send({"fault": f"{type(error).__name__}: {error}".splitlines()[0]})
         _leave()
 
     def exited(self, ending: dict[str, Any]) -> None:

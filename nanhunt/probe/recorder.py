@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from nanhunt.probe import conditions, file_notes, internals, ranks, state
 from nanhunt.probe.batch import Batch
+from nanhunt.probe.batch_files import BatchFiles, write_whole
 from nanhunt.probe.gauges import Fence
 from nanhunt.probe.guard import Guard
 from nanhunt.probe.loop import Listener, Loop
@@ -26,7 +27,6 @@ from nanhunt.runs.nodes import join
 from nanhunt.runs.track import Track
 from nanhunt.timeline.watch import Watch
 
-_CHUNK_BATCHES = 64
 _MOST_IN_FLIGHT = 8
 
 
@@ -37,8 +37,7 @@ class Recorder(Listener):
         self._watch = Watch()
         self._process: Document = {}
         self._in_flight: deque[tuple[Batch, Fence]] = deque()
-        self._positions: dict[int, int] = {}
-        self._log = self._chunk = -1
+        self._log = -1
         self._snapshots = Snapshots(loop.census, self._retention)
         self.guard = Guard(loop, orders) if orders.guard else None
         self._failing = False
@@ -55,7 +54,7 @@ class Recorder(Listener):
             self.guard.opened()
         small, early = self._snapshots.small, number < EARLY_BATCHES
         self._snapshot_planned = self._snapshots.is_due(number + 1)
-        sampled = (number + 1) % (8 if small else 16) == 0
+        sampled = (number + 1) % 16 == 0
         batch.thorough = sampled or (small and early) or self._watch.wants_detail(number)
 
     def after_backward(self) -> None:
@@ -82,10 +81,11 @@ class Recorder(Listener):
     def exited(self, ending: dict[str, Any]) -> None:
         if self._process:
             self._flush(keep=0)
+            self._batches.flush()
             self._snapshots.finish()
             self._describe(ending=ending, compiled=internals.has_compiled())
-            for descriptor in {self._log, self._chunk} - {-1}:
-                os.close(descriptor)
+            self._batches.close()
+            os.close(self._log)
 
     def failed(self, error: Exception) -> None:
         warn_stopped(error)
@@ -115,7 +115,7 @@ class Recorder(Listener):
         job = ranks.first_proposal("job", str(self.track.folder))
         self.track = join(self.track, Path(job), ranks.rank())
         self.track.chunk_file(0).parent.mkdir(parents=True)
-        self._positions = loop.layer_positions()
+        self._batches = BatchFiles(self.track, self._retention, loop.layer_positions())
         self._process = conditions.describe(loop) | {"job": Path(job).name}
         self._describe(layers=[[held.label, held.tensor.numel()] for held in loop.layers()])
         self._log = os.open(self.track.log_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
@@ -146,10 +146,8 @@ class Recorder(Listener):
         for reason in watch.see(row):
             self._retention.pin(reason, batch.number)
         if watch.dead_for(batch.number) <= AFTERMATH:
-            self._store(batch)
-        line = (dumps(row) + "\n").encode()
-        if os.write(self._log, line) < len(line):
-            raise OSError("the disk is full")
+            self._batches.add(batch, urgent=watch.is_alert(batch.number))
+        write_whole(self._log, (dumps(row) + "\n").encode())
         if self._orders.stop_when_dead and watch.dead_for(batch.number) > 2 * AFTERMATH:
             self._describe(cut_short=True, compiled=internals.has_compiled())
             sys.stdout.flush()
@@ -160,29 +158,3 @@ class Recorder(Listener):
         # A variable called `step` often counts micro-batches or the turns of one optimizer.
         reliable = len(batch.settings) == 1 and (name != "step" or batch.backwards <= 1)
         return value if reliable else None
-
-    def _store(self, batch: Batch) -> None:
-        data = frames.encode(batch.frame() | {"layers": batch.layers(self._positions)})
-        chunks, number = self._retention.chunks, batch.number
-        chunk = chunks[-1] if chunks else None
-        if (
-            chunk is None
-            or chunk.last != number - 1
-            or number - chunk.first >= _CHUNK_BATCHES
-            or chunk.size + len(data) > chunk_room(self._orders.budget)
-        ):
-            if not self._retention.make_room(
-                number, max(len(data), chunk_room(self._orders.budget))
-            ):
-                return
-            if chunk is not None:
-                os.close(self._chunk)
-            chunks.append(chunk := Stored(self.track.chunk_file(number), number, number))
-            self._chunk = os.open(chunk.path, os.O_WRONLY | os.O_CREAT, 0o666)
-        if os.write(self._chunk, data) < len(data):
-            raise OSError("the disk is full")
-        chunk.last, chunk.size = number, chunk.size + len(data)
-
-
-def chunk_room(budget: int) -> int:
-    return min(budget // 16, 2**26)

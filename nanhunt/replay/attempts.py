@@ -13,7 +13,7 @@ from nanhunt.timeline.harm import is_broken, start_of_breakage
 
 Progress = Callable[[str], None]
 # These depend on the other ranks of a job.
-_SHARED = ("grad_norm", "grad_max", "param_norm")
+_SHARED = ("grad_norm", "grad_max", "param_norm", "spoiled")
 
 
 @dataclass(frozen=True)

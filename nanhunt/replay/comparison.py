@@ -32,6 +32,10 @@ def difference(recorded: Document, replayed: Document, *, after_onset: bool) -> 
         if not _close(recorded[key], replayed[key], TOLERANCES[key], after_onset):
             name = next((name for name in _HASHES if recorded[name] != replayed[name]), key)
             return Difference(recorded["batch"], name, recorded[name], replayed[name])
+    if "spoiled" in recorded and "spoiled" in replayed:
+        states = ["non-finite" if row["spoiled"] else "finite" for row in (recorded, replayed)]
+        if states[0] != states[1]:
+            return Difference(recorded["batch"], "state", *states)
     return None
 
 

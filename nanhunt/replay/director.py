@@ -55,7 +55,7 @@ class Director:
         self._output = session / "output.txt"
         # One rank, without the rest of its job.
         self.alone = len(tracks) < tracks[0].process["world_size"]
-        self.launches = 0
+        self.launches, self.seconds_starting = 0, 0.0
         # What the script's process says of itself, and how it ended.
         self.process: Document = {}
         self.ending: Document | None = None
@@ -71,8 +71,11 @@ class Director:
     def play(self, leg: Leg) -> Iterator[list[Document]]:
         """Yield each batch's rows, one for each track, until the script ends."""
         reusing = self._launch is not None and leg.restart is not None and not self.exhausted
-        if not reusing and not self._start():
-            return
+        if not reusing:
+            began, started = time.monotonic(), self._start()
+            self.seconds_starting += time.monotonic() - began
+            if not started:
+                return
         order: Document = {"leg": vars(leg)}
         while replies := self._exchange(order):
             reusing = False
@@ -172,7 +175,7 @@ class Director:
                 reply = frames.decode(channel.read) if self._wait_for(connection) else None
                 if reply and "fault" in reply:
                     self.close()
-                    raise PlayerFault(f"the replay could not go on:\n{reply['fault']}")
+                    raise PlayerFault(f"the replay could not go on ({reply['fault']}).")
                 if reply is None or "ending" in reply:
                     self.ending = reply and reply["ending"]
                     break

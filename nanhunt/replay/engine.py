@@ -117,11 +117,22 @@ class Replay:
             last = failing
         elif onset is not None:
             last = min(last, onset + _BATCHES_PAST_DIVERGENCE)
+        else:
+            # A run that was killed may have logged a few batches more than it stored.
+            last = min(last, max(self._tracks[0].kept, default=last))
         if request.to_batch is not None and (request.to_batch < last or failing is None):
             last, failing = request.to_batch, None
         first = request.from_batch
         if first is None:
             first = max(min(last - _HEALTHY_BATCHES if onset is None else onset - 1, last), 0)
+            # The state is sampled, so it may have been spoiled before the log shows it.
+            while (
+                failing is not None
+                and first
+                and rows[failing].get("spoiled")
+                and "spoiled" not in rows[first]
+            ):
+                first -= 1
             if first and not self.restarts.before(first, through=last):
                 # The onset may lie too far back to jump to; the log has it all the same.
                 later = self.restarts.before(max(last - 1, 0), through=last)
@@ -170,8 +181,9 @@ class Replay:
             raise NanhuntError(f"the run could not be replayed: {best.problem}")
         for attempt in [] if alone else attempts:
             if not attempt.matches and (attempt is best or best.matches):
+                now, by_seed = self._director.process, best.matches and not best.restart
                 found.notes.append(
-                    remarks.on_mismatch(attempt, found.track, self._director.process)
+                    remarks.on_mismatch(attempt, found.track, now, seed_matches=by_seed)
                 )
         if window.failing is not None and best.failing not in (None, window.failing):
             again = replace(window, last=best.failing or 0, failing=best.failing)

@@ -15,6 +15,7 @@ from nanhunt.units import count, listing, number
 _NAMES = {"grad_norm": "gradient norm", "grad_max": "largest gradient", "param_norm": "weight norm"}
 _NAMES |= {"lr": "learning rate", "inputs": "hash of the inputs", "labels": "hash of the labels"}
 _NAMES["local_grad_norm"] = "rank's own gradient norm"
+_OWN_STATE = "The script keeps state that a jump cannot restore, such as its own loop counter."
 _CONDITIONS = ("versions", "hardware", "threads", "switches")
 
 
@@ -29,14 +30,14 @@ def changed_sources(track: Track) -> list[str]:
     return changed
 
 
-def on_mismatch(attempt: Attempt, track: Track, process: Document) -> str:
+def on_mismatch(attempt: Attempt, track: Track, process: Document, *, seed_matches: bool) -> str:
     if (found := attempt.mismatch) is None:
         return f"By the {attempt.route} route, {attempt.problem}"
     values = [v if isinstance(v, str) else number(v) for v in (found.recorded, found.replayed)]
     return (
         f"By the {attempt.route} route the replay first differs at batch {found.batch}: the "
         f"{_NAMES.get(found.quantity, found.quantity)} was {values[0]} and is now {values[1]}. "
-        + _likeliest_reason(attempt, track, process)
+        + (_OWN_STATE if seed_matches else _likeliest_reason(attempt, track, process))
     )
 
 
@@ -51,7 +52,7 @@ def _likeliest_reason(attempt: Attempt, track: Track, process: Document) -> str:
     if attempt.mismatch.quantity in ("inputs", "labels"):
         return "The script got other data: its files changed, or it draws on a clock or on entropy."
     if attempt.restart:
-        return "The script keeps state that a jump cannot restore, such as its own loop counter."
+        return _OWN_STATE
     if attempt.mismatch.batch == 0:
         return "The script starts from another state: a file that it loads has changed."
     if (

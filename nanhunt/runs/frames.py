@@ -21,7 +21,7 @@ def encode(document: Document) -> bytes:
             spans[id(value)] = [end, end := end + len(blobs[-1])]
         return {"$bytes": spans[id(value)]}
 
-    text = json.dumps(document, default=store, separators=(",", ":")).encode()
+    text = json.dumps(document, default=store, separators=(",", ":"), check_circular=False).encode()
     return b"".join([HEADER.pack(len(text), end), text, *blobs])
 
 

@@ -10,13 +10,14 @@ from nanhunt.errors import NanhuntError
 from nanhunt.runs.frames import Document
 
 _REMEDY = "Record the run again, or remove it with `nanhunt clean`."
+_encode = json.JSONEncoder(allow_nan=False, separators=(",", ":"), check_circular=False).encode
 
 
 def dumps(document: Document) -> str:
     try:
-        return json.dumps(document, allow_nan=False, separators=(",", ":"))
+        return _encode(document)
     except ValueError:
-        return json.dumps(spell_non_finite(document), separators=(",", ":"))
+        return _encode(spell_non_finite(document))
 
 
 def spell_non_finite(value: Any) -> Any:

@@ -52,6 +52,9 @@ class Watch:
                 self._usual = statistics.median(self._norms)
         return reasons
 
+    def is_alert(self, batch: int) -> bool:
+        return batch - self._last_bad < _CALM_AGAIN
+
     def wants_detail(self, batch: int) -> bool:
         return self._alarm is not None and batch - self._alarm <= _DETAIL_BATCHES
 

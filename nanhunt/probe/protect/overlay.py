@@ -150,8 +150,13 @@ class Overlay:
         if name == new_name:
             return
         if self.is_writable(name) and self.is_writable(new_name):
-            rename(place, new_place)
-            return
+            try:
+                rename(place, new_place)
+                return
+            except OSError as error:
+                # An overlay mount cannot rename a folder that was there before it.
+                if error.errno != errno.EXDEV:
+                    raise
         folder = stat.S_ISDIR(_mode(place))
         if is_under(new_name, name):
             raise _error(errno.EINVAL, source)

@@ -44,7 +44,10 @@ class Inquest:
     def begin_batch(self, number: int) -> None:
         self._tracer.batch = number
         self._losses, self._gradients, self._node_outputs = [], [], []
-        held = [each for each in self._loop.census.tensors() if is_plain(each.tensor)]
+        local = (
+            h._replace(tensor=internals.local_part(h.tensor)) for h in self._loop.census.tensors()
+        )
+        held = [each for each in local if is_plain(each.tensor) and each.tensor.numel()]
         self._tracer.held = {internals.storage_key(h.tensor): (h.kind, h.label) for h in held}
         matrices = [h for h in held if h.kind == "parameter" and h.tensor.dim() > 1]
         self._spectral_norms = {h.label: _spectral(h.tensor) for h in matrices[:_MOST_MATRICES]}
@@ -127,6 +130,8 @@ class Inquest:
         refetcher = refetchers.get(fetch.loader)
         try:
             found = refetcher and refetcher.birth(fetch, batch.number, samples)
+            if refetcher and not found:
+                origin |= refetcher.numpy_birth(fetch, batch.number, samples) or {}
         except Exception as error:
             origin["refetch_error"] = f"{type(error).__name__}: {error}"
             return None

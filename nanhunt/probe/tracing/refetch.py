@@ -2,6 +2,7 @@
 
 import random
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +14,8 @@ from nanhunt.probe.fetches import Fetch
 from nanhunt.probe.randomness import Randomness
 from nanhunt.probe.tracing.blame import Blame, Taint
 from nanhunt.probe.tracing.graph import Place
-from nanhunt.probe.tracing.tracer import Tracer
+from nanhunt.probe.tracing.tracer import Tracer, is_birth
+from nanhunt.runs.frames import Document
 from nanhunt.runs.track import Track
 
 _MOST_SECONDS = 20
@@ -29,10 +31,7 @@ class Refetcher:
     def birth(self, fetch: Fetch, batch: int, samples: list[int]) -> tuple[Taint, bool] | None:
         """The birth, and whether it was seen with the very randomness of the recording."""
         deadline = time.monotonic() + _MOST_SECONDS
-        if fetch.before is not None:
-            self._randomness.restore(fetch.before)
-        else:
-            self._wind_worker(fetch, batch, deadline)
+        self._rewind(fetch, batch)
         value, taint = _traced(lambda: self._fetch(fetch.indices))
         if packing.hashes([packing.pack(value)]) == packing.hashes([fetch.data]):
             return (taint, True) if taint else None
@@ -41,6 +40,20 @@ class Refetcher:
                 break
             taint = _traced(lambda: self._fetch(samples))[1]
         return (taint, False) if taint else None
+
+    def numpy_birth(self, fetch: Fetch, batch: int, samples: list[int]) -> Document | None:
+        """What NumPy warns of for this batch, and not for its innocent samples."""
+        self._rewind(fetch, batch)
+        warned = _numpy_warnings(lambda: self._fetch(fetch.indices))
+        innocent = [index for index in fetch.indices or [] if index not in samples]
+        usual = _numpy_warnings(lambda: self._fetch(innocent)) if innocent and warned else []
+        return next((birth for birth in warned if birth not in usual), None)
+
+    def _rewind(self, fetch: Fetch, batch: int) -> None:
+        if fetch.before is not None:
+            self._randomness.restore(fetch.after | fetch.before)
+        else:
+            self._wind_worker(fetch, batch, time.monotonic() + _MOST_SECONDS)
 
     def _wind_worker(self, fetch: Fetch, batch: int, deadline: float) -> None:
         """Seed as the worker was seeded, and repeat the fetches that it made before."""
@@ -73,6 +86,25 @@ class Refetcher:
             batch -= 1
 
 
+def _numpy_warnings(fetch: Callable[[], Any]) -> list[Document]:
+    births = []
+
+    def note(message: Warning | str, *_: Any, **__: Any) -> None:
+        what, found, op = str(message).partition(" encountered in ")
+        if found:
+            file, line = user_code.users_line()
+            kind = "overflow" if what == "overflow" else "invalid"
+            births.append(
+                {"op": f"numpy.{op.split()[-1]}", "file": file, "line": line, "kind": kind}
+            )
+
+    with warnings.catch_warnings(), np.errstate(all="warn", under="ignore"):
+        warnings.simplefilter("always")
+        warnings.showwarning = note
+        fetch()
+    return births
+
+
 def _traced(fetch: Callable[[], Any]) -> tuple[Any, Taint | None]:
     tracer = Tracer(lambda: Place("input", None, None, *user_code.users_line()), lambda: False)
     with tracer:
@@ -80,4 +112,5 @@ def _traced(fetch: Callable[[], Any]) -> tuple[Any, Taint | None]:
     results = [v for tensor in packing.tensors_in(value) if (v := tracer.observe("data", tensor))]
     tracer.settle()
     taint = Blame(tracer.steps, set()).of(results) if tracer.steps else None
-    return value, taint if taint and taint.found is None else None
+    # An op that merely passes on what the dataset stores is no birth.
+    return value, taint if taint and taint.found is None and is_birth(taint.birth) else None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from nanhunt.probe import internals
+from nanhunt.probe import internals, user_code
 from nanhunt.probe.gauges import is_plain, measurable
 from nanhunt.probe.packing import tensors_in
 from nanhunt.probe.tracing.graph import Place, Step, Value, short_name
@@ -37,6 +37,9 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if any(hasattr(kind, "to_local") for kind in types):
+            # A DTensor's op comes back as plain ops on this rank's shards.
+            return NotImplemented
         if self._paused() or getattr(op, "is_view", True) or op.namespace == "profiler":
             return op(*args, **kwargs)
         given = list(internals.arguments_of(op, args, kwargs))
@@ -63,7 +66,7 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
             changed = [_lane(value, lane, lanes) for n, value, _ in given if n in writes]
             for tensor in [*fresh, *tensors_in(changed)]:
                 self._write(step, "result", tensor)
-            if self._may_keep(args) and _is_birth(step):
+            if self._may_keep(args) and is_birth(step):
                 call = before or internals.map_tensors(torch.clone, (args, kwargs))
                 step.call = (op, *call)
                 self._kept_bytes += sum(t.nbytes for t in tensors_in(call))
@@ -115,6 +118,10 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
         if running and not (torch.is_grad_enabled() and step.place.module is not None):
             step.node = running[1]
             step.forward_op, place = self._forward.get(running[0], (None, step.place))
+            if internals.is_hand_written(step.node) and user_code.is_users(step.place.file or "<"):
+                # The user wrote this gradient, so its own op and line say more.
+                step.forward_op = op
+                place = place._replace(file=step.place.file, line=step.place.line)
             step.place = place._replace(phase="backward")
         else:
             if running:
@@ -144,7 +151,7 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
         return self._kept_bytes + size <= _MOST_KEPT_BYTES
 
 
-def _is_birth(step: Step) -> bool:
+def is_birth(step: Step) -> bool:
     if any(value.nan for value in step.inputs):
         return False
     made_nan = any(value.nan for value in step.outputs)

@@ -1,0 +1,90 @@
+"""What recording, replaying and hunting cost, each beside its baseline.
+
+python -m benchmarks.recording [mlp] [distilgpt2] [growth] [hunt]
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.peers import ALARMS
+from nanhunt.runs.store import find_run
+from tests.support import copy_case
+
+HERE = Path(__file__).parent
+PYTHON, NANHUNT = [sys.executable], [sys.executable, "-m", "nanhunt"]
+RECORD = [*NANHUNT, "record", "--", *PYTHON]
+
+
+def timed(folder: str | Path, *words: object, status: int = 0) -> tuple[float, str]:
+    began = time.perf_counter()
+    environment = os.environ | {"NANHUNT_DIR": ".nanhunt"}
+    process = subprocess.run(
+        [str(word) for word in words], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    if process.returncode != status:
+        raise SystemExit(process.stderr)
+    return time.perf_counter() - began, process.stdout
+
+
+def overhead(workload: str, batches: int, rounds: int) -> None:
+    """The training loop's wall time, the first snapshot included. The tools take turns."""
+    tools = {"plain": PYTHON, "nanhunt": RECORD}
+    tools |= {tool: [*PYTHON, str(HERE / "peers.py"), tool, "alarm"] for tool in ALARMS}
+    seconds: dict[str, list[float]] = {tool: [] for tool in tools}
+    for turn in range(rounds):
+        for tool in list(tools)[: 4 if turn < rounds / 2 - 0.5 else 2]:
+            with tempfile.TemporaryDirectory() as folder:
+                output = timed(folder, *tools[tool], HERE / "workload.py", workload, batches)[1]
+                stopped = Path(folder, "alarm").exists()
+            seconds[tool].append(float("nan") if stopped else float(output.split()[-2]))
+    print(f"{workload}: {statistics.median(seconds['plain']) / batches * 1000:.3g} ms a batch")
+    for tool in list(tools)[1:]:
+        ratios = [own / plain for own, plain in zip(seconds[tool], seconds["plain"], strict=False)]
+        print(
+            f"  {tool:24}{statistics.median(ratios):.3f}x  ({min(ratios):.3f} to {max(ratios):.3f})"
+        )
+
+
+def growth() -> None:
+    """A failure early and late in a run, and what the recorder holds by then."""
+    for failing in (200, 2000, 20_000):
+        with tempfile.TemporaryDirectory() as folder:
+            output = timed(folder, *RECORD, HERE / "workload.py", "mlp", failing + 20, failing)[1]
+            run = find_run(Path(folder, ".nanhunt"))
+            log = run.tracks[0].log_file.stat().st_size
+            replay = statistics.median(
+                timed(folder, *NANHUNT, "replay", status=1)[0] for _ in range(3)
+            )
+            print(
+                f"failure at {failing:6,}: replay {replay:.1f} s, "
+                f"peak memory {int(output.split()[-1]) / 1024:.0f} MiB, disk without the log "
+                f"{(run.size - log) / 2**20:.1f} MiB, log {log / (failing + 20):.0f} B a batch"
+            )
+
+
+def hunt() -> None:
+    ratios = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as folder:
+            copy_case("story", Path(folder))
+            hunted = timed(folder, *NANHUNT, "hunt", "--", *PYTHON, "story.py", status=1)[0]
+            ratios.append((hunted / timed(folder, *PYTHON, "story.py")[0], hunted))
+    print("hunting the story: {:.1f}x a plain run, {:.0f} s".format(*sorted(ratios)[1]))
+
+
+PARTS: dict[str, Callable[[], None]] = {
+    "mlp": lambda: overhead("mlp", 3000, rounds=5),
+    "distilgpt2": lambda: overhead("distilgpt2", 32, rounds=3),
+    "growth": growth,
+    "hunt": hunt,
+}
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()
