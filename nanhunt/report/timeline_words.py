@@ -40,6 +40,8 @@ def headline(found: Timeline) -> str:
         )
     if "stop" in log.guard.values():
         return f"The guard stopped this run at {log.name_of(max(log.guard))}."
+    if found.verdict != "healthy" and found.onset is None:
+        return "No verdict: a single row shows too little."
     if found.verdict != "healthy":
         return "No verdict: the log ends in trouble, too soon to say whether it would have healed."
     steps = log.steps

@@ -123,6 +123,9 @@ def relapse(loss: Curve, norm: Curve) -> Drift | None:
     tail = levels.curve.where(slice(start, None))
     if len(tail) < _LASTING_POINTS or tail.steps[-1] - tail.steps[0] < _LASTING_STEPS - 1:
         return None
+    # Some losses, as a GAN's, rise a little as soon as training begins.
+    if start < _FEWEST_POINTS and end < _DISTURBED * best:
+        return None
     # A loss that is noisy enough takes any value, and one that is on its way down is healing.
     late = tail.values[len(tail) // 2 :]
     if np.percentile(late, 10) <= 1.25 * np.percentile(good, 90) or _is_healing(late, best):

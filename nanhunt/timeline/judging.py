@@ -19,7 +19,7 @@ def judge(log: Log) -> Timeline:
     with np.errstate(all="ignore"):
         found = _verdict(log)
         found.spikes = healed_spikes(log, found.onset.batch if found.onset else None)
-        if found.verdict == "inconclusive" and found.failing is None and _has_healed_before(found):
+        if found.verdict == "inconclusive" and _has_healed_before(found):
             found = Timeline(log, "healthy", spikes=healed_spikes(log, None))
     return found
 
@@ -43,7 +43,7 @@ def _verdict(log: Log) -> Timeline:
         return Timeline(log, "inconclusive", onset, end, "grad_norm")
     if start is not None and _ends_high(log, start):
         return Timeline(log, "inconclusive", _sparse_onset(log, start))
-    return Timeline(log, "healthy", drift=drift)
+    return Timeline(log, "healthy" if len(log.steps) > 1 else "inconclusive", drift=drift)
 
 
 def _excursion(log: Log, end: int) -> tuple[int | None, bool]:
@@ -120,17 +120,20 @@ def _is_first_nan(log: Log, step: int) -> bool:
 
 
 def _ends_high(log: Log, start: int) -> bool:
-    for role in SIGNALS:
-        curve = log.curve(role).finite()
-        ending = curve.values[curve.steps >= start][-3:]
-        if len(ending) > 0 and np.median(ending) > _ALARMING * _usual(curve, start):
-            return role == "grad_norm" or np.median(ending) > np.abs(curve.values[:3]).max()
-    return False
+    def ending(curve: Curve) -> float:
+        values = curve.values[curve.steps >= start][-3:]
+        return float(np.median(values)) if len(values) else np.nan
+
+    loss, norm = (log.curve(role).finite() for role in SIGNALS)
+    untrained = np.abs(loss.before(start).values[:3]).max(initial=0)
+    worse = ending(loss) > max(_JUMP * _usual(loss, start), untrained)
+    return bool(worse or ending(norm) > _ALARMING * _usual(norm, start))
 
 
 def _has_healed_before(found: Timeline) -> bool:
     """A log full of such spikes may end on one."""
-    assert found.onset is not None
+    if found.onset is None or found.failing is not None:
+        return False
     log, start = found.log, found.onset.batch
     role, _ = _rise(log, start)
     curve = log.curve(role).finite()

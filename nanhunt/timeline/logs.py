@@ -51,9 +51,11 @@ def _assemble(source: str, table: Table, wishes: Wishes) -> Log:
     numbering = _numbering(log, table, lead, columns.pop("epoch", None), numbers)
     log.unit, log.epochs = numbering.unit, numbering.epochs
     shared = column_called(table.columns, ("rank", "local rank", "global rank")) is not None
-    restarted = False
+    restarted, is_console = False, table.format == "console log"
     for role, column in columns.items():
         curve = numbering.place(column, strict=role in SIGNALS)
+        if role == lead_role and len(curve) < len(column) and not is_console:
+            log.notes.append(f"Rows with no step were left out: {len(column) - len(curve):,}.")
         if (
             table.open_ended
             and len(curve) > 2

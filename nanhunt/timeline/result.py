@@ -38,7 +38,7 @@ class Timeline:
 
     @property
     def exit_status(self) -> int:
-        return int(self.verdict != "healthy")
+        return 1 if self.onset else 0 if self.verdict == "healthy" else 2
 
     def healed(self, role: str) -> list[int]:
         """The steps at which the figure was NaN or Inf with no lasting harm."""

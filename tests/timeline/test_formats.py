@@ -3,11 +3,13 @@
 import gzip
 import json
 import math
+from random import Random
 
 import pandas
 import pytest
 
 from nanhunt.errors import NanhuntError
+from nanhunt.report.timeline import print_timeline, timeline_json
 from tests.timeline.writers import (
     STORY,
     as_csv,
@@ -74,6 +76,7 @@ TABLES = {
     ),
     "records": json.dumps(records(ROWS)),
     "nested records": json.dumps({"config": {"loss": "ce"}, "history": records(ROWS)}, indent=1),
+    "fenced records": f"```json\n{json.dumps(records(ROWS), indent=1)}\n```\n",
     "cut-off records": json.dumps({"log_history": records(ROWS)}, indent=2)[:-40],
     "arrays": json.dumps({"losses": LOSSES, "grad_norms": NORMS, "name": "x"}),
     "pairs": json.dumps({"loss": [r[:2] for r in ROWS], "grad_norm": [r[::2] for r in ROWS]}),
@@ -222,6 +225,7 @@ def test_several_runs_in_one_file(tmp_path, text):
     ("text", "cause"),
     [
         ("", "is empty"),
+        ("step,grad_2.0_norm/0.bias\n", "no loss and no gradient norm"),
         ("step,loss\n", "no loss and no gradient norm"),
         ("Dear colleague,\nthe loss was great.\n", "no loss and no gradient norm"),
         (b"PK\x03\x04\0\0\0\0archive/data.pkl", "nanhunt audit"),
@@ -262,3 +266,40 @@ def test_an_empty_cell_is_not_nan(tmp_path):
 def test_a_number_that_was_cut_off_is_no_spike_and_no_restart(tmp_path, text):
     found = read(tmp_path, text)
     assert (found.pattern, found.log.steps.tolist()) == ("stable", STEPS)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("seed", range(4))
+def test_a_damaged_log_gives_a_report_or_a_refusal(tmp_path, seed):
+    random, reports = Random(seed), 0
+    junk = [
+        b"",
+        b"\n",
+        b",",
+        b'"',
+        b"-",
+        b"e999",
+        b"0",
+        b"nan",
+        b"{",
+        b"]",
+        b"9" * 30,
+        b"\xff",
+        b".",
+    ]
+    for text in (*TABLES.values(), *CONSOLES.values()):
+        data = bytearray(text if isinstance(text, bytes) else text.encode())
+        for _ in range(random.choice([1, 3, 30])):
+            at = random.randrange(len(data))
+            data[at : at + random.choice([0, 1, 1, 9])] = random.choice(junk)
+        try:
+            found = read(
+                tmp_path, bytes(data[: random.choice([None, random.randrange(len(data))])])
+            )
+        except NanhuntError as refusal:
+            assert str(refusal).startswith(str(tmp_path))
+            continue
+        print_timeline(found, replayable=False)
+        assert timeline_json(found)["rows"] > 0
+        reports += 1
+    assert reports > 20

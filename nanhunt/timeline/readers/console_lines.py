@@ -46,8 +46,9 @@ def fields_of(gaps: Sequence[str]) -> dict[str, int]:
 
 
 def _label(gap: str) -> str | None:
-    found = _LABEL.search(_BEFORE_VALUE.sub("", gap[-_LONGEST_GAP:], count=1))
-    if found is None:
+    bare = _BEFORE_VALUE.sub("", gap[-_LONGEST_GAP:], count=1)
+    # With nothing between them, as in `grad_norm/0.bias`, the number is part of the name.
+    if gap.endswith(bare) or (found := _LABEL.search(bare)) is None:
         return None
     label = _LOG_LEVEL.sub("", found[0])
     parts = label.split()

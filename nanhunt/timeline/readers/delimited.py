@@ -71,7 +71,7 @@ def _stands_over_numbers(names: list[str], sample: list[list[str]], separator: s
     def fits(row: list[str]) -> bool:
         filled = [cell for cell in row if cell]
         wide = len(row) == len(names) if separator == " " else len(row) >= min(len(names), 2)
-        return wide and any(map(is_number, filled)) and not any(map(_FIELD.match, filled))
+        return wide and sum(map(is_number, filled)) > sum(bool(_FIELD.search(x)) for x in filled)
 
     # A title is followed by the true header, and a header at most by a line of units.
     if not sample or not (fits(sample[0]) or (len(sample) > 1 and _is_units(sample[0]))):

@@ -72,7 +72,8 @@ def _require_text(start: bytes) -> None:
         raise Unreadable("is a spreadsheet. Save it as CSV.")
     if start.startswith(b":W&B"):
         raise Unreadable("is W&B's own binary file. Export the run's history as CSV or JSON.")
-    if b"\0" in start.rstrip(b"\0")[:512] and not _wide_encoding(start):
+    is_checkpoint = start[:4] == b"PK\x03\x04" or start[4:10] == b'\0\0\0\0{"'
+    if is_checkpoint or (start.strip(b"\0")[:512].count(0) > 4 and not _wide_encoding(start)):
         raise Unreadable("is not a training log. If it is a checkpoint, use `nanhunt audit`.")
 
 
@@ -92,7 +93,7 @@ def _read_text(data: bytes, stem: str, is_asked_for: Callable[[str], bool]) -> T
         raise Unreadable("is empty. Give the log of a run that has trained.")
     if _MLFLOW_LINE.match(data):
         return Table("MLflow", from_records(_mlflow_records(stem, data)))
-    may_be_json = b'{"' in data[:_START] or data[:_START].lstrip()[:1] in (b"{", b"[")
+    may_be_json = re.search(rb'\{\s*"|^\s*\[', data[:_START])
     if may_be_json and (table := read_json(data.decode(errors="replace"), stem, is_wanted)):
         return table
     header = find_header(data, is_wanted)

@@ -12,6 +12,7 @@ from nanhunt.timeline.names import VALIDATION, role_of, words
 from nanhunt.timeline.readers.table import Column, Table, Unreadable, column_of, from_records
 
 _DOCUMENT = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{\]]|[-\d.]+\s*,\s*[-\dNI.]))')
+_UNDER_A_HEADING = re.compile(r"(\s*(```|#|//)[^\n]*\n)+")
 _RECORDS = re.compile(r'\[\s*(?=\{\s*")')
 _BETWEEN = re.compile(r"[\s,]*")
 _BARE_NON_FINITE = re.compile(r"(?<=[:,\[\s])(-?)(nan|inf)(?=\s*[,}\]])", re.I)
@@ -22,6 +23,8 @@ def read_json(text: str, stem: str, is_wanted: Callable[[str], bool]) -> Table |
     """None if the text is not JSON. An array without a name takes the file's `stem`."""
     lines = [line for line in text[:100_000].splitlines()[:200] if line.strip()]
     one_a_line = sum(bool(re.match(r'\s*\{\s*".*\}[\s,]*$', line)) for line in lines)
+    if start := _UNDER_A_HEADING.match(text):
+        text = text[start.end() :].rstrip().removesuffix("```")
     try:
         if _DOCUMENT.match(text):
             with suppress(ValueError):
