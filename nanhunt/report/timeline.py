@@ -30,6 +30,7 @@ def timeline_json(found: Timeline) -> dict[str, Any]:
         if found.failing is None
         else {"batch": found.failing, "figure": found.failing_role},
         "healed": {role: found.healed(role) for role in SIGNALS},
+        "abandoned_failure": log.abandoned,
         "clipped": found.clipped_share(),
         "val_loss": _summary(log.curve("val_loss")),
         "metrics": {name: _summary(curve) for name, curve in log.metrics.items()},

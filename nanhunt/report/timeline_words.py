@@ -57,7 +57,7 @@ def when(found: Timeline) -> str | None:
         return None
     log, drift = found.log, found.drift
     if drift and drift.slow:
-        loss = ", while the loss stopped falling" if "loss" in log.curves else ""
+        loss = ", while the loss stopped falling" if drift.stalled else ""
         return f"{_drift(found, drift)}{loss}."
     span = f"between {log.name_of(onset.earliest)} and {log.name_of(onset.batch)}"
     if onset.batch == found.failing:
@@ -112,6 +112,10 @@ def remarks(found: Timeline) -> list[str]:
         harmless = {"grad_norm": "the loss went on falling", "loss": "the gradients stayed calm"}
         excuse = "" if drift.harmful or len(log.curves.keys() & set(SIGNALS)) < 2 else ", but "
         said.insert(0, f"{_drift(found, drift)}{excuse and excuse + harmless[drift.role]}.")
+    if log.abandoned is not None:
+        said.append(
+            f"An earlier attempt in this log went non-finite at {log.unit} {log.abandoned}."
+        )
     if (share := found.clipped_share()) is not None:
         span = " before the onset" if found.onset else ""
         said.append(f"Gradients were clipped in {share:.1%} of the logged updates{span}.")

@@ -37,7 +37,7 @@ def final_breakage(log: Log) -> Breakage | None:
 
 def is_scaled(log: Log) -> bool:
     """Whether the log shows a loss scaler. Megatron prints a scale of 1 without one."""
-    return bool((log.curve("loss_scale").values > 1).any())
+    return bool((log.curve("loss_scale").finite().values > 1).any())
 
 
 def _ending(curve: Curve) -> tuple[int, Flags]:

@@ -69,6 +69,9 @@ def choose(columns: dict[str, Column], wishes: Wishes, notes: list[str]) -> dict
         rivals = [other for other_rank, other in found if other_rank == rank]
         if role not in SIGNALS or rank < DOUBTFUL or len(rivals) == 1:
             chosen[role] = name
+            equals = [other for other in rivals[1:] if 2 * len(free[other]) > len(free[name])]
+            if role in SIGNALS and equals:
+                notes.append(f"For {listed(equals)} instead of {name!r}, use --column {role}=NAME.")
             continue
         doubt = (
             f"has {len(rivals)} columns that could be the {TITLES[role]}: {listed(rivals)}. "

@@ -87,6 +87,8 @@ class Log:
     notes: list[str] = field(default_factory=list)
     # Where the counter starts again each epoch: its first step, what was added, its number.
     epochs: list[tuple[int, int, int | None]] = field(default_factory=list)
+    # Where an attempt that a restart replaced had gone non-finite.
+    abandoned: int | None = None
     # The line with which the script died of a NaN or Inf.
     last_words: str | None = None
     # Only in a recorded run.

@@ -7,6 +7,7 @@ from nanhunt.timeline.names import words
 
 # From above this, a loss does not reach an exact zero in one window by learning.
 _FAR_FROM_ZERO = 0.02
+_LASTING_ROWS = 3
 
 
 def unmask_zero_losses(log: Log, names: list[str]) -> None:
@@ -24,7 +25,8 @@ def unmask_zero_losses(log: Log, names: list[str]) -> None:
         ending = zero & (np.arange(len(loss)) > (nonzero[-1] if len(nonzero) else -1))
         # DeepSpeed repeats its last norm, and a batch with no labels has no gradient.
         idle = ~np.isfinite(norms) | (norms == 0) | (norms == np.append(np.nan, norms[:-1]))
-        if ending.any() and idle[ending][1:].all() and idle[-1] and _fell_abruptly(loss, ending):
+        lasting = ending.sum() >= _LASTING_ROWS or (ending.any() and idle[-1])
+        if lasting and _fell_abruptly(loss, ending):
             lost |= ending
     if lost.any():
         log.curves["loss"] = Curve(loss.steps, np.where(lost, np.nan, loss.values))

@@ -12,6 +12,7 @@ _BLOCKS, _FEWEST_POINTS, _SMALLEST_BLOCK = 96, 24, 3
 # Times the lowest level.
 _LEFT_THE_FLOOR, _GROWN, _GROWN_ALONE, _EXPLODED = 1.4, 10, 30, 1000
 _RELAPSED, _DISTURBED = 1.6, 3
+_HUGE = 1e300
 _LASTING_POINTS, _LASTING_STEPS = 5, 20
 
 
@@ -25,6 +26,7 @@ class Drift:
     after: float
     harmful: bool
     slow: bool = False
+    stalled: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ def slow_growth(norm: Curve, loss: Curve) -> Drift | None:
     if end < _GROWN * floor:
         return None
     start = _start_of_climb(np.log10(levels.medians), lowest)
+    if start == len(levels.medians):
+        return None
     climb = np.log10(levels.medians[start - 1 :])
     before = float(np.median(levels.medians[max(start - 8, 0) : start]))
     # One jump is a change of level, and a norm that only regains its first level has not grown.
@@ -74,8 +78,15 @@ def slow_growth(norm: Curve, loss: Curve) -> Drift | None:
         since = norm.where(norm.steps >= earliest)
         step = int(since.steps[np.argmax(since.values > _GROWN * before)])
         earliest = step - norm.interval + 1
-    harmful = _stalls(loss, step) if len(loss) >= 4 else end >= _GROWN_ALONE * before
-    return Drift("grad_norm", step, earliest, before, end, harmful, slow=not abrupt)
+    if len(loss) < 4:
+        harmful, stalled = end >= _GROWN_ALONE * before, False
+    else:
+        then, now, noise = _then_and_now(loss, step)
+        stalled = now >= then - 3 * noise
+        # A run that leaves a plateau has such gradients too, and its loss then falls fast.
+        exploded = end >= _EXPLODED * before and start >= 8 and now > then - abs(then) / 2
+        harmful = stalled or exploded
+    return Drift("grad_norm", step, earliest, before, end, harmful, not abrupt, stalled)
 
 
 def _start_of_climb(heights: Floats, lowest: int) -> int:
@@ -86,7 +97,8 @@ def _start_of_climb(heights: Floats, lowest: int) -> int:
     return int(np.flatnonzero(heights[: low + 1] <= usual + clear)[-1]) + 1
 
 
-def _stalls(loss: Curve, step: int) -> bool:
+def _then_and_now(loss: Curve, step: int) -> tuple[float, float, float]:
+    """The level around `step`, the level at the end, and the noise of such a level."""
     at = int(np.searchsorted(loss.steps, step))
     size = max(min(len(loss) // 20, at, len(loss) - at), 1)
     sides = (
@@ -95,7 +107,7 @@ def _stalls(loss: Curve, step: int) -> bool:
     )
     then, now = min(np.median(side) for side in sides), loss.values[-size:]
     noise = np.median(np.abs(np.diff(now))) / math.sqrt(size) if size > 1 else 0
-    return bool(np.median(now) >= then - 3 * noise)
+    return float(then), float(np.median(now)), float(noise)
 
 
 def relapse(loss: Curve, norm: Curve) -> Drift | None:
@@ -106,10 +118,10 @@ def relapse(loss: Curve, norm: Curve) -> Drift | None:
     levels = _Levels.of(loss)
     lowest, best = levels.floor()
     end, untrained = float(levels.medians[-1]), float(np.median(loss.values[:3]))
-    if best <= 0 or end < _RELAPSED * best or end - best < (untrained - best) / 3:
+    if not 0 < best < _HUGE or end < _RELAPSED * best or end - best < (untrained - best) / 3:
         return None
     values = levels.curve.values
-    middle = math.sqrt(best * end)
+    middle = math.sqrt(best) * math.sqrt(end)
     low = int(np.flatnonzero(levels.medians <= middle)[-1])
     # Back along the rise, to the last value that is like those of the best stretch.
     good = values[max(lowest - 4, 0) * levels.size : (lowest + 1) * levels.size]

@@ -11,6 +11,7 @@ from nanhunt.timeline.result import Onset, Timeline
 from nanhunt.timeline.spikes import healed_spikes
 
 _HISTORY = 24
+_RUN_OFF = 1e4
 # Times the usual level: a jump, and one too large to call the run healthy while it lasts.
 _JUMP, _ALARMING = 3, 30
 
@@ -55,8 +56,12 @@ def _excursion(log: Log, end: int) -> tuple[int | None, bool]:
 
 def _aligned(log: Log, role: str, steps: Ints) -> Floats:
     values = log.curve(role).held(steps)
+    if (values < 0).any():
+        early = np.abs(log.curve(role).finite().values[:_HISTORY]).max(initial=0)
+        # A loss that runs off towards minus infinity blows up like any other.
+        return np.abs(values) + early if (values < -_RUN_OFF * early).any() else values
     # One window that rounds to 0.0 would pass the loss off as one that can be negative.
-    return values if values.all() or (values < 0).any() else np.where(values == 0, np.nan, values)
+    return values if values.all() else np.where(values == 0, np.nan, values)
 
 
 def find_drift(log: Log, end: int) -> Drift | None:
@@ -116,7 +121,8 @@ def _is_first_nan(log: Log, step: int) -> bool:
     """Nothing in the log says that a scaler is at work."""
     norm = log.curve("grad_norm")
     overflowed_before = not np.isfinite(norm.before(step).values).all()
-    return not (is_scaled(log) or overflowed_before) and bool(np.isnan(norm.values[-1]))
+    handled = is_scaled(log) or overflowed_before or log.curve("skipped").at(step)
+    return not handled and bool(np.isnan(norm.values[-1]))
 
 
 def _ends_high(log: Log, start: int) -> bool:

@@ -129,8 +129,7 @@ def _note_restarts(log: Log, replaced: list[tuple[int, Curve]]) -> bool:
     lost = [each for _, each in replaced if not np.isfinite(each.values[-1])]
     if lost:
         sound = np.flatnonzero(np.isfinite(lost[-1].values))
-        step = lost[-1].steps[sound[-1] + 1 if len(sound) else 0]
-        log.notes.append(f"An abandoned attempt had gone non-finite at {log.unit} {step}.")
+        log.abandoned = int(lost[-1].steps[sound[-1] + 1 if len(sound) else 0])
     return True
 
 

@@ -40,7 +40,7 @@ _STEPS = (
     "global step", "num update", "optimizer step", "optim step", "opt step", "update step", "step",
     "iter", "iter num", "global iter", "step num", "step number", "step no", "step id", "step idx",
     "num step", "n iter", "n step", "it", "update", "total step", "batch", "batch idx", "batch num",
-    "batch number", "batch index", "batch id", "minibatch", "total timesteps",
+    "batch number", "batch index", "batch id", "minibatch", "total timesteps", "progress",
 )  # fmt: skip
 _EXACT = {
     "epoch": ("epoch", "ep", "epoch num", "epoch idx"),
@@ -111,7 +111,9 @@ def _figure(parts: list[str]) -> Meaning | None:
 
 
 def _gradient_norm(rest: set[str]) -> Meaning | None:
-    if rest <= {"pre", "before", "unclipped", "preclip", "clip", "unscaled"}:
+    if rest - {"clip"} and rest <= {"pre", "before", "unclipped", "preclip", "clip"}:
+        return Meaning("grad_norm", -1)
+    if rest <= {"unscaled"}:
         return Meaning("grad_norm", 0)
     if rest <= {"post", "after", "clipped", "postclip", "clip"}:
         return Meaning("grad_norm", 1)

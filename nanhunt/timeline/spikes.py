@@ -78,6 +78,6 @@ def _baseline(heights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     usual = median_of_rows(windows)
     spread = median_of_rows(np.abs(windows - usual[:, None]))
     # A few points may agree by chance; the whole curve says how noisy it is at least.
-    spread = np.fmax(spread, np.nanmedian(spread))
+    spread = np.fmax(spread, median_of_rows(spread))
     usual[: -(-_WARM_UP // stride)] = np.nan
     return np.repeat(usual, stride)[: len(heights)], np.repeat(spread, stride)[: len(heights)]

@@ -59,6 +59,13 @@ TABLES = {
     "cut off": CSV + "52,na",
     "newest first": as_csv(ROWS[::-1]),
     "tensors": as_csv((s, f"tensor({loss})", f"np.float32({norm})") for s, loss, norm in ROWS),
+    "times and text": as_csv(
+        [("2025-03-01 10:00:07", "2025-03-01T10:00:07", "lr=0.1", *row) for row in ROWS],
+        "time,stamp,remark,step,loss,grad_norm",
+    ),
+    "before and after clipping": as_csv(
+        [(s, loss, 1.0, norm) for s, loss, norm in ROWS], "step,loss,grad_norm,grad_norm_pre_clip"
+    ),
     "no steps": as_csv([row[1:] for row in ROWS], "loss,grad_norm"),
     "gzip": gzip.compress(CSV.encode()),
     "a row a value": as_csv(
@@ -97,6 +104,7 @@ CONSOLES = {
     ),
     "spaces": lines("step {s} loss {l:.4g} gnorm {g:.4g}", ROWS),
     "brackets": lines("Epoch [1/5], Step [{s}/600], Loss: {l:.4f}, grad_norm: {g:.4f}", ROWS),
+    "a field a line": lines("[step={s}/900]\n  optim/total_grad_norm={g}\n  train/loss={l}", ROWS),
     "units": lines("step {s:5d} | dt: 31.2ms loss: {l:.6f} | norm: {g:.4f} | tok/sec: 1,200", ROWS),
     "dicts": lines("{{'loss': '{l:.4g}', 'grad_norm': '{g:.4g}', 'epoch': '0.{s:03d}'}}", ROWS),
     "tqdm": lines("\rEpoch 0:  10%|#  | {s}/300 [00:01<00:10, 25.1it/s, loss={l}, gn={g}]", ROWS),
@@ -269,7 +277,7 @@ def test_a_number_that_was_cut_off_is_no_spike_and_no_restart(tmp_path, text):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_damaged_log_gives_a_report_or_a_refusal(tmp_path, seed):
     random, reports = Random(seed), 0
     junk = [

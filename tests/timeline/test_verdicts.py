@@ -66,7 +66,7 @@ def test_a_divergence_after_a_single_baseline_row(tmp_path):
     assert (found.verdict, found.onset.earliest, found.onset.batch) == ("diverged", 6, 10)
 
 
-@pytest.mark.parametrize("norm", [math.nan, 0.0, None])
+@pytest.mark.parametrize("norm", [math.nan, 0.0, None, 1.5])
 def test_the_trainers_zero_is_nan(tmp_path, norm):
     rows = [(s, 1.9 - s / 1000, norm and 1.1 + s / 1000) for s in range(10, 200, 10)]
     found = read(tmp_path, trainer_state(rows + [(s, 0.0, norm) for s in (200, 210, 220)]))
@@ -138,7 +138,7 @@ def test_after_a_restart_the_last_attempt_counts(tmp_path):
     second = [(step, 1.0, 9.0) for step in range(36, 45)]
     found = read(tmp_path, as_csv(story() + second))
     assert (found.verdict, found.log.steps.tolist()) == ("healthy", list(range(45)))
-    assert "abandoned attempt had gone non-finite at step 46" in found.log.notes[-1]
+    assert found.log.abandoned == 46
     assert outline(read(tmp_path, as_csv(story()[:38] + story()[30:]))) == STORY
     assert outline(read(tmp_path, as_csv(story()[:38] + story()))) == STORY
 
@@ -210,6 +210,11 @@ def test_a_language_model_that_falls_back_to_guessing(tmp_path, seed):
     assert of_curves(tmp_path, fallen, healthy(800, seed)[1]).verdict == "healthy"
     loss[500:] += 5 * np.exp(-np.arange(300) / 15)
     assert of_curves(tmp_path, loss, None).pattern == "spikes"
+
+
+def test_a_loss_that_runs_off_below_zero(tmp_path):
+    loss = np.append(healthy(200)[0], -np.geomspace(10, 1e100, 100))
+    assert outline(of_curves(tmp_path, loss, None)) == ("diverged", 201, None)
 
 
 def test_a_new_level_of_the_norm_is_healthy(tmp_path):

@@ -18,7 +18,7 @@ _DEATH = re.compile(
     re.I,
 )
 _LONGEST_LINE = 4000
-_LAST_LINES = 2000
+_NEAR_LINES, _LAST_LINES = 3, 2000
 _MEGATRON_NANS, _MEGATRON_SKIPS = "number of nan iterations", "number of skipped iterations"
 
 
@@ -27,6 +27,8 @@ class _Shape:
     """The lines that differ only in their numbers. Their words are looked at once."""
 
     fields: dict[str, int]
+    # Whether it holds a loss or a gradient norm.
+    is_figure: bool
     rows: list[int] = field(default_factory=list)
     numbers: list[list[str]] = field(default_factory=list)
 
@@ -40,7 +42,7 @@ class _Shape:
     @property
     def counter(self) -> str | None:
         named = [(m.rank, name) for name in self.fields if (m := meaning(name)) and m[0] == "step"]
-        return min(named)[1] if named else COUNTER if COUNTER in self.fields else None
+        return min(named)[1] if named else None
 
 
 def read_console(text: str, is_asked_for: Callable[[str], bool]) -> Table:
@@ -57,8 +59,9 @@ def read_console(text: str, is_asked_for: Callable[[str], bool]) -> Table:
             parts[name].append(shape.column(name))
     _restore_megatron_losses(shapes, parts, notes)
     columns = {name: joined(each or [column_of([], [])]) for name, each in parts.items()}
-    figures = [s for s in shapes if s.has(*SIGNALS) or any(map(is_asked_for, s.fields))]
-    _unite_counters(shapes, figures, columns, is_asked_for)
+    figures = [shape for shape in shapes if shape.is_figure]
+    if not any(role_of(name) == "step" and is_asked_for(name) for name in columns):
+        _unite_counters(shapes, figures, columns)
     last = max((shape.rows[-1] for shape in figures), default=len(lines))
     ending = (line[:_LONGEST_LINE] for line in lines[last:][-_LAST_LINES:])
     death = next((line.strip() for line in ending if _DEATH.search(line)), None)
@@ -79,9 +82,10 @@ def _sort_by_shape(
             used = {
                 name: at
                 for name, at in fields.items()
-                if role_of(name) or is_asked_for(name) or name in (COUNTER, _MEGATRON_NANS, "clip")
+                if role_of(name) or is_asked_for(name) or name in (_MEGATRON_NANS, "clip")
             }
-            known = shapes[gaps] = (_Shape(used), [2 * at + 1 for at in used.values()])
+            is_figure = any(role_of(name) in SIGNALS or is_asked_for(name) for name in used)
+            known = shapes[gaps] = (_Shape(used, is_figure), [2 * at + 1 for at in used.values()])
         shape, positions = known
         if positions:
             shape.rows.append(row)
@@ -100,44 +104,33 @@ def _is_cut_off(lines: list[str]) -> bool:
 
 
 def _unite_counters(
-    shapes: list[_Shape],
-    figures: list[_Shape],
-    columns: dict[str, Column],
-    is_asked_for: Callable[[str], bool],
+    shapes: list[_Shape], figures: list[_Shape], columns: dict[str, Column]
 ) -> None:
     """Each kind of line has its own word for the step: nanoGPT has both `iter` and `step`."""
-    counters = [name for name in columns if role_of(name) == "step" or name == COUNTER]
-    if any(map(is_asked_for, counters)):
-        return
     counted = [shape for shape in figures if shape.counter]
-    main = max(counted, key=lambda shape: len(shape.rows), default=None)
-    if main and 2 * sum(len(s.rows) for s in counted) >= sum(len(s.rows) for s in figures):
+    if counted and 2 * _lines(counted) >= _lines(figures):
+        main = max(counted, key=lambda shape: len(shape.rows)).counter or ""
         # A line such as "saving step 500" is no row of the log.
-        logged = [
-            s for s in shapes if s.counter and s.has(*SIGNALS, "val_loss", "loss_scale", "lr")
-        ]
-        steps = joined(
-            [s.column(s.counter or "") for s in {id(s): s for s in counted + logged}.values()]
-        )
-        name = "step" if main.counter == COUNTER else main.counter or ""
-        for other in counters:
-            del columns[other]
-        columns[name] = steps
-    elif figures and (bars := columns.get(COUNTER)):
-        _take_steps_from_bars(
-            joined([s.column(next(iter(s.fields))) for s in figures]), bars, columns
-        )
+        logged = (s for s in shapes if s.is_figure or s.has("val_loss", "loss_scale", "lr"))
+        _set_steps(columns, main, joined([s.column(s.counter) for s in logged if s.counter]))
+    elif figures and (bars := columns.pop(COUNTER, None)):
+        rows = np.sort(np.concatenate([shape.rows for shape in figures]))
+        # HF Trainer prints no step, but draws its progress bar again under each line.
+        following = np.searchsorted(bars.rows, rows).clip(max=len(bars) - 1)
+        near = np.abs(bars.rows[following] - rows) <= _NEAR_LINES
+        steps = Column(rows, bars.cells[following]).where(near)
+        if len(set(steps.cells)) > 0.9 * len(rows):
+            _set_steps(columns, COUNTER, steps)
 
 
-def _take_steps_from_bars(figures: Column, bars: Column, columns: dict[str, Column]) -> None:
-    """HF Trainer prints no step, but draws its progress bar again under each line."""
-    following = np.searchsorted(bars.rows, figures.rows).clip(max=len(bars) - 1)
-    near = np.abs(bars.rows[following] - figures.rows) <= 3
-    steps = Column(figures.rows, bars.cells[following]).where(near)
-    if near.mean() > 0.9 and len(set(steps.cells)) > 0.9 * len(steps):
-        for name in [name for name in columns if role_of(name) == "step"]:
-            del columns[name]
-        columns["step"] = steps
+def _lines(shapes: list[_Shape]) -> int:
+    return sum(len(shape.rows) for shape in shapes)
+
+
+def _set_steps(columns: dict[str, Column], name: str, steps: Column) -> None:
+    for other in [other for other in columns if role_of(other) == "step"]:
+        del columns[other]
+    columns[name] = steps
 
 
 def _restore_megatron_losses(
@@ -152,7 +145,7 @@ def _restore_megatron_losses(
         if name in shape.fields:
             continue
         nans, skips = (shape.column(key).cells != "0" for key in (_MEGATRON_NANS, _MEGATRON_SKIPS))
-        every, lost = np.array(shape.rows), nans | ~skips
+        every, lost = np.array(shape.rows), nans | (~skips & bool(losses))
         parts.setdefault(name, []).append(column_of(every[lost], ["nan"] * int(lost.sum())))
         restored += int(lost.sum())
         if not shape.has("grad_norm"):

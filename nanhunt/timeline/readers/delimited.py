@@ -20,7 +20,7 @@ _SEPARATORS = ("\t", ";", ",", "|", " ")
 _SAMPLE_BYTES = 2**18
 _MOST_TITLE_LINES, _SAMPLE_ROWS = 60, 40
 _DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|[\d.]+,(\d{1,2}|\d{4,})|\d+,\d+e[-+]?\d+)", re.I)
-_FIELD = re.compile(r"[:=]\s*[-+]?[\d.]|^\W*\w+\s+[\d.]+$")
+_FIELD = re.compile(r"[^\W\d]\W?\s*[:=]\s*[-+]?[\d.]|^\W*\w+\s+[\d.]+$")
 _EXPONENT = re.compile(rb"\d[eE][-+]\d\d+\W*$")
 
 
@@ -69,9 +69,9 @@ def _cells(line: str, separator: str) -> list[str]:
 
 def _stands_over_numbers(names: list[str], sample: list[list[str]], separator: str) -> bool:
     def fits(row: list[str]) -> bool:
-        filled = [cell for cell in row if cell]
         wide = len(row) == len(names) if separator == " " else len(row) >= min(len(names), 2)
-        return wide and sum(map(is_number, filled)) > sum(bool(_FIELD.search(x)) for x in filled)
+        # Console output has separators too, and the odd bare number.
+        return wide and 2 * sum(map(is_number, row)) > sum(bool(_FIELD.search(x)) for x in row)
 
     # A title is followed by the true header, and a header at most by a line of units.
     if not sample or not (fits(sample[0]) or (len(sample) > 1 and _is_units(sample[0]))):
@@ -95,7 +95,7 @@ def read_delimited(data: bytes, header: Header) -> Table:
             f"has rows of {len(overlong[0])} cells under a header of {len(names)}. If its numbers "
             "have decimal commas, save it with semicolons between the cells."
         )
-    decimal_comma = any(_DECIMAL_COMMA.fullmatch(cell) for row in header.sample for cell in row)
+    decimal_comma = _has_decimal_commas(header)
     width = max(len(names), *(len(row) for row in header.sample if row not in overlong))
     notes = []
     if cut := _cut_off_line(data, header):
@@ -125,6 +125,15 @@ def read_delimited(data: bytes, header: Header) -> Table:
     columns = _columns_of(frame, names)
     kind = "TSV" if separator == "\t" else "CSV"
     return Table(kind, columns, notes, decimal_comma, open_ended=data[-1:] not in b"\r\n")
+
+
+def _has_decimal_commas(header: Header) -> bool:
+    numbers = [cell for row in header.sample for cell in row if is_number(cell)]
+    if any(map(_DECIMAL_COMMA.fullmatch, numbers)):
+        return True
+    # No log holds whole numbers only, so without a point anywhere 4,354 is no thousands.
+    marks = set("".join(numbers))
+    return header.separator != "," and "," in marks and "." not in marks
 
 
 def _without_nan(data: bytes, separator: str) -> bytes:
