@@ -26,6 +26,8 @@ class Guilt:
     observations: list[str] = field(default_factory=list)
     # The sample does its harm through the others, as a long one does by having them padded.
     whole_batch: bool = False
+    # What tracing the onset's batch showed, if its spike was sudden and finite.
+    trace: Document = field(default_factory=dict)
 
     @property
     def data_is_wrong(self) -> bool:
@@ -57,6 +59,8 @@ def find_guilt(lab: Lab) -> Guilt:
             guilt.observations.append(
                 "No part of the batch is harmless at this shape; one sample is unlike the rest."
             )
+    if lab.onset != lab.found.failing and lab.can_try_batches:
+        guilt.trace = (lab.try_batch(frame, traced=True) or {}).get("trace", {})
     guilt.oddities = {position: odd[position] for position in guilt.positions if position in odd}
     if indices and guilt.positions:
         guilt.samples = sorted({indices[position] for position in guilt.positions})
@@ -108,6 +112,8 @@ def _shrink(
 ) -> list[int]:
     """The fewest samples without which the batch is harmless. Empty if that is most of them."""
     everything = list(range(batches.size(frame)))
+    if len(everything) == 1:
+        return everything
 
     def guilty(kept: list[int]) -> bool:
         return shows(lab.try_batch(batches.keeping(frame, set(kept))))

@@ -52,8 +52,9 @@ def hypotheses(lab: Lab, guilt: Guilt) -> list[Hypothesis]:
     if singular and not built_up and origin["phase"] in ("forward", "backward", "between"):
         tests, rivals = remedies.safe_form(origin) + dropping, remedies.clipping(lab)[:1] + wider
         found.append(Hypothesis("singular_op", _describe_op(origin), tests, True, rivals))
-    if not built_up and (gain := remedies.amplifiers(lab.found.trace)):
-        tests = remedies.tame(lab.found.trace, *gain[:2]) + dropping
+    trace = guilt.trace if built_up else lab.found.trace
+    if gain := remedies.amplifiers(trace):
+        tests = remedies.tame(trace, *gain[:2]) + dropping
         rivals = remedies.clipping(lab)[:1] + wider
         found.append(Hypothesis("amplification", _describe_gain(*gain), tests, True, rivals))
     if origin.get("dtype") in _SMALL_DTYPES or (wider and not built_up):

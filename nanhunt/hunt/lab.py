@@ -101,6 +101,8 @@ class Lab:
                     break
         except PlayerFault as fault:
             outcome.remark = f"could not be tried: {fault}"
+        if rows and rows[-1].get("unapplied"):
+            outcome.survived, outcome.remark = None, "could not be tried: the op is inside torch"
         outcome.losses = [None] * leg.first + [row["loss"] for row in rows]
         if rows:
             outcome.batches = max(rows[-1]["batch"] - self.onset, 0)
@@ -108,7 +110,9 @@ class Lab:
             self._judge_ending(outcome, rows)
         return outcome
 
-    def try_batch(self, frame: Document, *, early: bool = False) -> Document | None:
+    def try_batch(
+        self, frame: Document, *, early: bool = False, traced: bool = False
+    ) -> Document | None:
         """One batch, on the state at the onset or on the earlier one. None if the script dies."""
         start = self.start if early or not self._at_onset else self._at_onset
         assert start is not None
@@ -116,6 +120,7 @@ class Lab:
         leg = Leg(
             start.batch, start.order, order, order, {self.track.name: {str(start.batch): frame}}
         )
+        leg.trace = [start.batch] * traced
         row = next(self._director.play(leg), [None])[0]
         return None if row is None or row.get("partial") else row
 

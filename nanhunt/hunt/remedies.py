@@ -19,6 +19,9 @@ SAFE_FORMS = {
     **dict.fromkeys(["softmax", "log_softmax"], "mask with torch.finfo(x.dtype).min, not -inf"),
     **dict.fromkeys(["exp", "expm1"], "bound the exponent: x.clamp(max=20).exp()"),
     **dict.fromkeys(["div", "reciprocal"], "guard the divisor: d.masked_fill(d == 0, 1)"),
+    **dict.fromkeys(["var", "std"], "it needs two values: use drop_last=True or correction=0"),
+    **dict.fromkeys(["mean", "mse_loss"], "leave the term out when its selection is empty"),
+    "nll_loss": "leave the term out when every label is ignored",
     "log1p": "keep the operand above -1: x.clamp(min=-1+1e-6)",
 }
 _LARGE_GAIN = 1e4
@@ -39,7 +42,8 @@ RESET_OPTIMIZER = Change(
 
 
 def op_stem(origin: Document) -> str:
-    return str(origin["op"]).split(".")[1].strip("_") if origin.get("op") else ""
+    name = str(origin["op"]).split(".")[1].strip("_") if origin.get("op") else ""
+    return name.removesuffix("_forward").replace("nll_loss2d", "nll_loss")
 
 
 def drop(guilt: Guilt, batch: int) -> Change:
@@ -163,6 +167,8 @@ def amplifiers(trace: Document) -> tuple[dict[str, float], float, int] | None:
         name = max(repeated, key=lambda each: ends[each])
         growth = [(each, size) for each, size in growth if each == name]
     sizes = [size for _, size in growth]
+    # The layers after the peak only pass it on.
+    sizes = sizes[: sizes.index(max(sizes)) + 1]
     gains = [after / before for before, after in pairwise(sizes)]
     total = sizes[-1] / sizes[0]
     if len(sizes) < _FEWEST_STAGES or total < _LARGE_GAIN or max(gains) > total**0.5:

@@ -64,6 +64,8 @@ class Search:
             ]
             return
         involved = bool(guilt.positions) and self._data_is_involved(guilt)
+        # More wrong samples may have come to light.
+        candidates = hypotheses(lab, guilt)
         upheld = next((each for each in candidates if any(map(self._saves, each.tests))), None)
         if upheld is not None:
             self._conclude(upheld, guilt, involved=involved or upheld.kind == "bad_sample")

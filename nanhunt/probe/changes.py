@@ -52,7 +52,7 @@ class Changes:
                 tensor.data = self.adjust(tensor.data)
         if "safe_op" in changes:
             self._safe_ops = self._safe_ops or SafeOps().__enter__()  # type: ignore[no-untyped-call]
-            self._safe_ops.site = changes["safe_op"]
+            self._safe_ops.site, self._safe_ops.applied = changes["safe_op"], False
         if continuing:
             return
         if changes.get("reset_optimizer"):
@@ -63,6 +63,10 @@ class Changes:
                 held.tensor.mul_(factor)
             if held.label in changes.get("reinitialise", ()):
                 held.tensor.nan_to_num_(0.0, 0.0, 0.0)
+
+    @property
+    def unapplied(self) -> bool:
+        return bool(self._safe_ops and self._safe_ops.site and not self._safe_ops.applied)
 
     def adjust(self, tensor: torch.Tensor) -> torch.Tensor:
         wide = self._active.get("dtype")

@@ -8,7 +8,7 @@ from nanhunt.probe import internals
 from nanhunt.probe.gauges import is_plain
 from nanhunt.probe.packing import Tree, tensors_in
 from nanhunt.probe.randomness import States
-from nanhunt.probe.user_code import stack
+from nanhunt.probe.user_code import call_site, stack
 from nanhunt.runs.frames import Document
 
 _MOST_WAITING_BYTES = 2**29
@@ -50,6 +50,7 @@ class Loader:
         self.dataset: Any = None
         self.waiting: list[Fetch] = []
         self.iterator: Any = lambda: None
+        self.site: int | None = None
         self.lookahead = 0
         self.per_batch = 1
 
@@ -75,9 +76,15 @@ class Fetches:
         dataset = internals.loader_dataset(iterator)
         self._others = [other for other in self._others if other.iterator() is not None]
         known = (each for each in self.training if each.dataset_id == id(dataset))
-        loader = next(known, None) or Loader(dataset)
+        # A script may also make a new dataset for each epoch.
+        site = call_site()
+        successors = (each for each in self.training if each.site == site and not each.held)
+        loader = next(known, None) or next(successors, None) or Loader(dataset)
         if loader.number is None:
+            loader.site = site
             self._others.append(loader)
+        else:
+            loader.dataset, loader.dataset_id = dataset, id(dataset)
         loader.iterator, loader.lookahead = weakref.ref(iterator), _lookahead()
         return loader
 

@@ -22,6 +22,8 @@ class Leg:
     detail_from: int | None = None
     # Trace these batches; the last one is the failing one.
     trace: list[int] = field(default_factory=list)
+    # Trace on after that one, until the script ends.
+    until_exit: bool = False
     keep_operands: bool = False
     # An experiment's changes, and the batch from which they apply.
     changes: Document = field(default_factory=dict)

@@ -90,7 +90,7 @@ class Player(Listener):
         batch.thorough = detailed or number % 8 == 7
         compiled = self._track.process.get("compiled") and number not in leg.trace
         self._hooks.around_module = self._around_module if detailed and not compiled else None
-        if number in leg.trace:
+        if number in leg.trace or (leg.until_exit and number - 1 in leg.trace):
             self._trace(number)
 
     def closed(self, batch: Batch, *, last: bool) -> None:
@@ -104,6 +104,8 @@ class Player(Listener):
             return
         self._position += 1
         row = batch.row(self._loop.non_finite_at_start)
+        if self._changes.unapplied:
+            row["unapplied"] = True
         if self._leg.detail_from is not None and batch.number >= self._leg.detail_from:
             row |= self._largest_activation() | {"layers": batch.layers(self._layers)}
         if self._inquest and batch.number == self._leg.trace[-1]:
@@ -121,6 +123,11 @@ class Player(Listener):
         _leave()
 
     def exited(self, ending: dict[str, Any]) -> None:
+        if self._inquest and self._leg.until_exit and (batch := self._loop.batch):
+            trace = self._inquest.conclude(batch, {}, last=True)
+            if origin := trace["origin"]:
+                origin |= {"batch": batch.number - 1, "phase": "between"}
+            ending = ending | {"trace": trace}
         if self._channel is not None:
             self._send({"ending": ending})
 

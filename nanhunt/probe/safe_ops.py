@@ -49,18 +49,29 @@ _GUARDS: dict[str, tuple[int, Guard]] = {
     "reciprocal": (0, _nonzero),
     "div": (1, _nonzero),
 }
+# Reductions that are undefined over too few values, by the op that they come down to.
+_REDUCTIONS = {name: name for name in ("var", "std", "mean", "mse_loss")}
+_REDUCTIONS |= dict.fromkeys(["cross_entropy", "nll_loss"], "nll_loss")
 
 
 class SafeOps(TorchFunctionMode):
     """A function mode sits above autograd, so the backward pass is guarded too."""
 
     site: Document | None = None
+    # It cannot see an op that one of torch's own functions calls.
+    applied = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if site := self.site:
             name = getattr(func, "__name__", "").strip("_")
             name = "reciprocal" if name in ("rdiv", "rtruediv") else _ALIASES.get(name, name)
-            if name == site["op"] and user_code.users_line() == (site["file"], site["line"]):
+            named = _REDUCTIONS.get(name, name) == site["op"]
+            if named and user_code.users_line() == (site["file"], site["line"]):
+                self.applied = True
+                if name in _REDUCTIONS:
+                    result = func(*args, **kwargs or {})
+                    undefined = result.isnan().all() and args[0].isfinite().all()
+                    return torch.zeros_like(result) + 0 * args[0].sum() if undefined else result
                 position, guard = _GUARDS[name]
                 if position < len(args) and isinstance(args[position], torch.Tensor):
                     args = (*args[:position], guard(args[position]), *args[position + 1 :])

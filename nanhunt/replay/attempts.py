@@ -23,6 +23,8 @@ class Window:
     onset: int | None
     # The batch to trace.
     failing: int | None
+    # Trace what the script does after the last batch as well.
+    until_exit: bool = False
 
 
 @dataclass
@@ -69,13 +71,16 @@ class Attempt:
         leg, last = self._leg(tracks[0], keep_operands), self.window.last
         progress(f"starting the script, to replay batches {leg.first} to {last}")
         try:
-            for rows in director.play(leg):
+            for rows in (batches := director.play(leg)):
                 number = rows[0]["batch"]
                 progress(f"replaying batch {number} of {leg.first} to {last}")
                 self.traces = [row.pop("trace") for row in rows if "trace" in row] or self.traces
                 self.rows.append(rows[0])
                 own = {k: v for k, v in rows[0].items() if not director.alone or k not in _SHARED}
                 self._check(tracks[0].rows[number], own, traced=number in leg.trace)
+                if number >= last and leg.until_exit and next(batches, None) is None:
+                    trace = (director.ending or {}).get("trace")
+                    self.traces = [trace] if trace else self.traces
                 if number >= last or (self.mismatch and stop_at_mismatch):
                     return
             reached = f"after batch {self.rows[-1]['batch']}" if self.rows else "before any batch"
@@ -89,6 +94,7 @@ class Attempt:
         window, restart = self.window, self.restart
         first = restart.batch if restart else 0
         leg = Leg(first, detail_from=window.first - 2, keep_operands=keep_operands)
+        leg.until_exit = window.until_exit
         if window.failing is not None:
             leg.trace = list(range(max(window.failing - 1, first), window.failing + 1))
         if restart:

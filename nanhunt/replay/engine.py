@@ -1,5 +1,6 @@
 """Bracket the trouble in the log, replay it by the best route, and settle the verdict."""
 
+import re
 import shlex
 import signal
 from collections.abc import Iterable
@@ -24,6 +25,9 @@ from nanhunt.units import duration
 _LONGEST_SEED_ROUTE = 600
 _BATCHES_PAST_DIVERGENCE = 12
 _HEALTHY_BATCHES = 8
+_NUMERIC_WORDS = re.compile(
+    r"(?i)(?<![a-z])(nans?|infs?)(?![a-z])|finit|diverg|FloatingPoint|Assertion"
+)
 _INTERRUPTIONS = [128 + s for s in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL, signal.SIGHUP)]
 
 
@@ -189,7 +193,18 @@ class Replay:
             again = replace(window, last=best.failing or 0, failing=best.failing)
             retraced = self._play(best.restart, replace(again, first=min(again.first, again.last)))
             best.traces, found.attempt = retraced.traces, best
+        elif best.failing is None and self._gave_up_between_epochs(window):
+            self._play(None, replace(window, until_exit=True))
         return None
+
+    def _gave_up_between_epochs(self, window: Window) -> bool:
+        """Only the script's own loader ends the epoch there, so this needs the seed route."""
+        track = self._tracks[0]
+        ending = track.process.get("ending") or {}
+        numeric = not ending or _NUMERIC_WORDS.search(f"{ending['error']} {ending['message']}")
+        at_the_end = self._crashed and window.failing == len(track.rows) - 1
+        possible = at_the_end and numeric and not self._director.alone
+        return bool(possible) and self._seed_is_affordable(window, only=False)
 
     def _play(
         self, restart: Restart | None, window: Window, *, stop_early: bool = False

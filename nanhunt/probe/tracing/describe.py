@@ -168,11 +168,19 @@ def anomaly_report(node: Any) -> Document:
     return {"node": node.name(), "file": None, "line": None} | _from_anomaly_mode(node)
 
 
-def growth(steps: list[Step], birth: Step) -> list[list[Any]]:
-    """The largest value that each layer with weights put out, on the way to the birth."""
+def steepest_growth(steps: list[Step], batch: int) -> list[list[Any]]:
+    """Of the forward and the backward pass, the one whose values grow more."""
+    passes = ([p for p in growth(steps, batch, phase) if p[1]] for phase in ("forward", "backward"))
+    return max(
+        passes, key=lambda sizes: max(size for _, size in sizes) / sizes[0][1] if sizes else 0
+    )
+
+
+def growth(steps: list[Step], batch: int, phase: str) -> list[list[Any]]:
+    """The largest value that each layer with weights put out."""
     sizes: list[list[Any]] = []
-    for step in steps[: birth.number]:
-        if step.batch != birth.batch or step.place.phase != birth.place.phase:
+    for step in steps:
+        if step.batch != batch or step.place.phase != phase:
             continue
         weights = [v for v in step.inputs if v.held and v.held[0] == "parameter" and v.shape[1:]]
         if weights and step.outputs and math.isfinite(step.outputs[0].largest):

@@ -8,7 +8,7 @@ from torch import nn
 from nanhunt.probe import internals, packing, user_code
 from nanhunt.probe.batch import Batch, is_harm
 from nanhunt.probe.fetches import Fetch
-from nanhunt.probe.gauges import is_plain
+from nanhunt.probe.gauges import Fence, is_plain, to_host
 from nanhunt.probe.hooks import Hooks
 from nanhunt.probe.tracing import describe
 from nanhunt.probe.tracing.blame import Blame, Taint
@@ -80,6 +80,9 @@ class Inquest:
         ]
         raising = next((node for node, value in self._node_outputs if value.nan), None)
         findings: Document = {"anomaly": raising and describe.anomaly_report(raising)}
+        norms = {name: to_host(norm) for name, norm in self._spectral_norms.items()}
+        Fence(loop.devices).wait()
+        findings["spectral_norms"] = {name: norm.item() for name, norm in norms.items()}
         if not tracer.steps:
             return findings | {"origin": None}
         blame = Blame(tracer.steps, self._healthy)
@@ -89,7 +92,8 @@ class Inquest:
         if taint is None and (last or not batch.updated):
             taint = blame.of_last_words()
         if taint is None:
-            return findings | {"origin": None}
+            growth = describe.steepest_growth(tracer.steps, batch.number)
+            return findings | {"origin": None, "growth": growth}
         loaderless = bool(batch.calls)
         origin = describe.origin(taint, first_batch=batch.number == 0, loaderless=loaderless)
         if loaderless and origin["phase"] == "between" and origin["batch"] < batch.number:
@@ -100,14 +104,11 @@ class Inquest:
         if taint.birth.arrival:
             call = self._look_into_data(taint, batch, origin, refetchers)
         spoiled = next((value.name for value in state), None)
-        norms = torch.stack(
-            [norm.cpu() for norm in self._spectral_norms.values()] or [torch.ones(())]
-        )
+        birth = taint.birth
         return findings | {
             "origin": origin | {"harm": harm, "spoiled": spoiled},
             "call": call,
-            "growth": describe.growth(tracer.steps, taint.birth),
-            "spectral_norms": dict(zip(self._spectral_norms, norms.tolist(), strict=False)),
+            "growth": describe.growth(tracer.steps[: birth.number], birth.batch, birth.place.phase),
         }
 
     def _look_into_data(
