@@ -9,6 +9,7 @@ from nanhunt.audit.difference import DiffResult, run_diff
 from nanhunt.audit.engine import run_audit
 from nanhunt.audit.result import AuditResult
 from nanhunt.audit.settings import load_settings
+from nanhunt.checkpoints.locations import locate
 
 StrPath = str | os.PathLike[str]
 
@@ -24,6 +25,7 @@ def audit_checkpoints(
     verify: bool = False,
     bisect: bool = False,
     manifest: StrPath | None = None,
+    cache: StrPath | None = None,
 ) -> AuditResult:
     """Audit checkpoints, or folders of them. The arguments are those of `nanhunt audit`.
 
@@ -32,14 +34,15 @@ def audit_checkpoints(
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
     settings = load_settings(None if config is None else Path(config))
     return run_audit(
-        [Path(path) for path in listed],
+        [locate(path) for path in listed],
         settings=settings.updated(fail_on, target_dtype, ignore, thresholds),
         verify=verify,
         bisect=bisect,
         manifest=None if manifest is None else Path(manifest),
+        cache=None if cache is None else locate(cache),
     )
 
 
 def diff_checkpoints(a: StrPath, b: StrPath) -> DiffResult:
     """Compare two checkpoints tensor by tensor. Raises NanhuntError if either cannot be read."""
-    return run_diff(Path(a), Path(b))
+    return run_diff(locate(a), locate(b))

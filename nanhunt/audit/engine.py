@@ -1,27 +1,27 @@
 """An audit from start to finish: find, scan, order, judge."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from nanhunt.audit.bisection import bisect_series
+from nanhunt.audit.cache import Cache
+from nanhunt.audit.crew import Crew
 from nanhunt.audit.manifest import read_manifest, root_of
 from nanhunt.audit.manifest import verify as verify_manifest
+from nanhunt.audit.reader import Reader
 from nanhunt.audit.records import Scanned
 from nanhunt.audit.result import AuditedCheckpoint, AuditResult, Finding, Status
-from nanhunt.audit.scanning import scan_checkpoint
 from nanhunt.audit.series import into_series
 from nanhunt.audit.series_rules import History
 from nanhunt.audit.settings import Settings, load_settings
 from nanhunt.audit.value_rules import check_alone
-from nanhunt.checkpoints import Checkpoint, names
+from nanhunt.checkpoints import names
 from nanhunt.checkpoints.contents import Problem
 from nanhunt.checkpoints.discovery import Search, search
+from nanhunt.checkpoints.locations import is_present
 from nanhunt.errors import NanhuntError
 from nanhunt.tensors.scan import hash_of_named
-from nanhunt.units import size
-
-_REPORT_EVERY_BYTES = 2**28
 
 
 def run_audit(
@@ -31,23 +31,33 @@ def run_audit(
     verify: bool = False,
     bisect: bool = False,
     manifest: Path | None = None,
+    cache: Path | None = None,
+    crew: Crew | None = None,
     show: Callable[[str], None] = lambda text: None,
 ) -> AuditResult:
     """Audit all that lies under `paths`. Without `settings`, those of pyproject.toml apply."""
     chosen = settings or load_settings()
     if bisect and manifest:
         raise NanhuntError("A manifest needs every checkpoint read. Leave out --bisect.")
+    if cache and manifest:
+        raise NanhuntError("Verifying a manifest means reading every byte. Leave out --cache.")
     found = search(paths)
     pinned = read_manifest(manifest, root_of(paths)) if manifest and paths else None
-    read = _reader(len(found.checkpoints), verify, show)
+    kept = Cache(cache, verify) if cache else None
+    reader = Reader(len(found.checkpoints), verify, show, kept, crew)
     if bisect:
         scanned = bisect_series(
-            found.checkpoints, read, lambda run: _kept(list(_judge(run, chosen)), chosen)
+            found.checkpoints,
+            lambda checkpoint: reader.read([checkpoint])[0],
+            lambda run: _kept(list(_judge(run, chosen)), chosen),
         )
     else:
-        scanned = [read(checkpoint) for checkpoint in found.checkpoints]
+        scanned = reader.read(found.checkpoints)
     skipped = len(found.checkpoints) - len(scanned)
-    scanned = _without_bystanders(scanned)
+    # A job that is still running rotates its old checkpoints away, through no fault of theirs.
+    gone = [one.path for one in scanned if not one.complete and not is_present(one.path)]
+    found.passed_over |= dict.fromkeys(gone, "was removed during the audit")
+    scanned = _without_bystanders([one for one in scanned if one.path not in found.passed_over])
     _require_something_read(paths, found, scanned)
     series = into_series(scanned)
     for checkpoint in scanned:  # only now, so that names do not outrank what is stored
@@ -60,28 +70,7 @@ def run_audit(
         Finding("unread", "warning", path, None, f"it {reason}")
         for path, reason in found.passed_over.items()
     )
-    return _conclude(series, findings, chosen, skipped)
-
-
-def _reader(
-    total: int, verify: bool, show: Callable[[str], None]
-) -> Callable[[Checkpoint], Scanned]:
-    numbers = itertools.count(1)
-
-    def read(checkpoint: Checkpoint) -> Scanned:
-        label = f"Reading {checkpoint.path} ({next(numbers):,} of {total:,})"
-        done = 0
-
-        def advance(amount: int) -> None:
-            nonlocal done
-            done += amount
-            if done % _REPORT_EVERY_BYTES < amount:
-                show(f"{label}: {size(done)}")
-
-        show(label)
-        return scan_checkpoint(checkpoint, verify, advance)
-
-    return read
+    return replace(_conclude(series, findings, chosen, skipped), cached=reader.recalled)
 
 
 def _without_bystanders(scanned: list[Scanned]) -> list[Scanned]:

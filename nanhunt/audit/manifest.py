@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from nanhunt.audit.records import Scanned
 from nanhunt.audit.result import AuditResult, Finding
+from nanhunt.checkpoints.locations import Url, common_folder
 from nanhunt.errors import NanhuntError
 
 FORMAT_KEY, FORMAT = "nanhunt_manifest", 1
@@ -20,8 +21,8 @@ class Manifest(NamedTuple):
 
 def root_of(paths: Sequence[Path]) -> Path:
     """Names are kept relative to what was audited, so that it can be moved or copied."""
-    folders = (os.path.abspath(path if path.is_dir() else path.parent) for path in paths)
-    return Path(os.path.commonpath(list(folders)))
+    folders = (path if path.is_dir() else path.parent for path in paths)
+    return common_folder([f if isinstance(f, Url) else Path(os.path.abspath(f)) for f in folders])
 
 
 def _key(path: Path, root: Path) -> str:
@@ -80,5 +81,6 @@ def verify(manifest: Manifest, checkpoints: Sequence[Scanned]) -> Iterator[Findi
                 continue
             yield Finding("manifest", "error", path, name, f"{name} {fault}")
     for key in pinned:
-        path = Path(os.path.relpath(manifest.root / key))
+        path = manifest.root / key
+        path = path if isinstance(path, Url) else Path(os.path.relpath(path))
         yield Finding("manifest", "error", path, None, "it is in the manifest and was not found")

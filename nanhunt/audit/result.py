@@ -54,6 +54,7 @@ class AuditResult:
     findings: list[Finding]
     ignored: int = 0  # findings that the settings silenced
     skipped: int = 0  # checkpoints that bisection did not read
+    cached: int = field(default=0, compare=False)  # checkpoints whose figures the cache had
 
     def table(self) -> "pandas.DataFrame":
         """A row for each tensor of each checkpoint. Magnitudes are over the finite values."""

@@ -1,30 +1,42 @@
 """Read one checkpoint's values and turn it into records."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from nanhunt.audit.masks import is_mask
 from nanhunt.audit.parameters import name_parameters
+from nanhunt.audit.portions import Portion, join_portions, problem_from, read_portion
 from nanhunt.audit.records import Scanned, TensorRecord
 from nanhunt.audit.roles import MODEL_ROLES, leaf, packed_in_floats, role_of
 from nanhunt.checkpoints import Checkpoint
-from nanhunt.checkpoints.contents import Contents, Problem
+from nanhunt.checkpoints.contents import Contents
 from nanhunt.checkpoints.reading import open_checkpoint
+from nanhunt.tensors.jobs import Plan, plan
 from nanhunt.tensors.lazy import in_step
-from nanhunt.tensors.scan import scan
-from nanhunt.tensors.sources import Damaged, Unreadable
+from nanhunt.tensors.scan import Advance
+from nanhunt.tensors.sources import Unreadable
 
 _DEFAULT_EPS = 1e-8
 
 
 def scan_checkpoint(
-    checkpoint: Checkpoint, verify: bool = False, advance: Callable[[int], None] = lambda _: None
+    checkpoint: Checkpoint, verify: bool = False, advance: Advance = lambda size: None
 ) -> Scanned:
     contents = open_checkpoint(checkpoint, verify=verify)
+    jobs = plan(contents.tensors)
+    everything = read_portion(checkpoint, contents, jobs, advance=advance)
+    return to_records(checkpoint, contents, jobs, [everything])
+
+
+def to_records(
+    checkpoint: Checkpoint, contents: Contents, jobs: Plan, portions: Sequence[Portion]
+) -> Scanned:
+    results, wrong_checksums = join_portions(checkpoint, contents, jobs, portions)
     scanned = outline(checkpoint, contents)
+    scanned.problems += wrong_checksums
     packed = packed_in_floats(contents.tensors)
-    for tensor, result in zip(contents.tensors, scan(contents.tensors, advance), strict=True):
+    for tensor, result in zip(contents.tensors, results, strict=True):
         try:
             if isinstance(result, Unreadable):
                 raise result
@@ -34,11 +46,14 @@ def scan_checkpoint(
             )
             record.is_mask = role in MODEL_ROLES and is_mask(tensor, record.figures)
             scanned.tensors.append(record)
-        except Unreadable as error:
-            kind = "damage" if isinstance(error, Damaged) else "unreadable"
-            scanned.problems.append(Problem(kind, str(error), tensor.name))  # type: ignore[arg-type]
+        except (Unreadable, OSError) as error:
+            scanned.problems.append(problem_from(error, tensor.name))
     name_parameters(scanned.tensors, contents)
-    _count_starved(scanned.tensors, contents)
+    try:
+        _count_starved(scanned.tensors, contents)
+    except (Unreadable, OSError) as error:  # a running job may rotate its checkpoints away
+        problem = problem_from(error)
+        scanned.problems.append(problem._replace(message=f"it {problem.message}"))
     scanned.updates = max(_update_counts(scanned.tensors), default=None)
     return scanned
 

@@ -7,11 +7,13 @@ import tempfile
 import weakref
 import zipfile
 import zlib
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nanhunt.checkpoints import limits
-from nanhunt.checkpoints.contents import Problem
+from nanhunt.checkpoints.contents import Checksum
 from nanhunt.tensors.sources import (
     Damaged,
     Source,
@@ -20,10 +22,12 @@ from nanhunt.tensors.sources import (
     file_source,
     read_into,
     read_range,
+    read_ranges,
 )
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _CHUNK = 2**20
+_FEW_MEMBERS = 8  # as in a torch file of one tensor
 
 
 class _Member(NamedTuple):
@@ -53,13 +57,19 @@ class Archive:
                 "is truncated or corrupt: its zip directory is missing or invalid"
             ) from None
         limits.check_expansion(sum(member.size for member in self.members.values()), source.size)
+        self._headers: dict[int, bytes] = {}
+        if source.remote and len(self.members) > _FEW_MEMBERS:
+            offsets = [member.header for member in self.members.values() if member.header >= 0]
+            headers = zip(offsets, read_ranges(source, offsets, _LOCAL_HEADER.size), strict=True)
+            self._headers = {at: data for at, data in headers if len(data) == _LOCAL_HEADER.size}
 
     def locate(self, name: str) -> tuple[Source, int, int]:
         """The source, offset and size of a member's content."""
         if name not in self.members:
             raise Damaged(f"lacks its zip member {name}")
         at, stored, size, method, crc = self.members[name]
-        magic, *lengths = _LOCAL_HEADER.unpack(read_range(self._source, at, _LOCAL_HEADER.size))
+        header = self._headers.get(at) or read_range(self._source, at, _LOCAL_HEADER.size)
+        magic, *lengths = _LOCAL_HEADER.unpack(header)
         start = at + _LOCAL_HEADER.size + sum(lengths)
         if magic != b"PK\3\4" or start + stored > self._source.size:
             raise Damaged(f"has a corrupt zip member {name}")
@@ -72,22 +82,22 @@ class Archive:
         opener: Any = lambda: _Inflater(Window(self._source, start, stored), size, crc)  # noqa: E731
         return Source(opener, size, sequential=True), 0, size
 
-    def wrong_checksums(self, names: list[str] | None = None) -> list[Problem]:
-        problems, buffer = [], memoryview(bytearray(_CHUNK))
-        for name in names or self.members:
-            expected = self.members[name].crc
-            if not expected:  # torch can be told not to compute them
-                continue
-            source, start, size = self.locate(name)
-            crc = 0
-            with source.open() as stream:
-                for done in range(0, size, _CHUNK):
-                    chunk = buffer[: size - done]
-                    read_into(stream, start + done, chunk)
-                    crc = zlib.crc32(chunk, crc)
-            if crc != expected:
-                problems.append(Problem("damage", f"fails its CRC check, in zip member {name}"))
-        return problems
+    def checksums(self) -> Iterator[Checksum]:
+        for name, member in self.members.items():
+            yield Checksum(member.size, partial(self.wrong_checksum, name))
+
+    def wrong_checksum(self, name: str) -> str | None:
+        expected = self.members[name].crc
+        if not expected:  # torch can be told not to compute them
+            return None
+        source, start, size = self.locate(name)
+        crc, buffer = 0, memoryview(bytearray(min(size, _CHUNK)))
+        with source.open() as stream:
+            for done in range(0, size, _CHUNK):
+                chunk = buffer[: size - done]
+                read_into(stream, start + done, chunk)
+                crc = zlib.crc32(chunk, crc)
+        return None if crc == expected else f"fails its CRC check, in zip member {name}"
 
 
 def random_access(source: Source) -> Source:

@@ -1,7 +1,6 @@
 """Signs that a checkpoint folder lacks a shard, or that its save never finished."""
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,19 +9,22 @@ from typing import Any
 from nanhunt.checkpoints import limits, names
 from nanhunt.checkpoints.contents import Contents, Problem
 from nanhunt.checkpoints.discovery import DISTRIBUTED, INDEX, MODEL, SHARD, Checkpoint
-from nanhunt.tensors.sources import Damaged, Unreadable
+from nanhunt.checkpoints.locations import entries, is_present, source_of
+from nanhunt.tensors.sources import Damaged, Unreadable, read_range
 
 _RANK = re.compile(r"(zero_pp_rank_|mp_rank_)(\d{1,6})")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    limits.check(path.stat().st_size, limits.HEADER_BYTES, "bytes of JSON")
-    text = path.read_bytes()
+    source = source_of(path)
+    limits.check(source.size, limits.HEADER_BYTES, "bytes of JSON")
+    text = read_range(source, 0, source.size)
     limits.check_json(text)
     try:
         document = json.loads(text)
-    except (ValueError, RecursionError):
-        raise Damaged("is truncated or is not valid JSON") from None
+    except (ValueError, RecursionError) as error:
+        where = f", at line {error.lineno:,}" if isinstance(error, json.JSONDecodeError) else ""
+        raise Damaged(f"is truncated or is not valid JSON{where}") from None
     if not isinstance(document, dict):
         raise Damaged("is not a JSON object")
     return document
@@ -43,7 +45,7 @@ def missing_parts(
     for parent in sorted({file.parent for file in present if file.suffix == ".distcp"}):
         if not any(file.parent == parent and file.name.endswith(".metadata") for file in present):
             yield Problem("damage", "the save did not finish: .metadata is missing")
-    yield from _unfinished(checkpoint)
+    yield from unfinished(checkpoint)
 
 
 def _against_index(
@@ -68,7 +70,7 @@ def _against_index(
         if path in held and not index.name.endswith(".weights.json"):
             for tensor in sorted(set(tensors) - held[path]):
                 yield Problem("damage", f"is in {index.name} but not in {shard}", tensor)
-        elif path not in held and not os.path.lexists(path):
+        elif path not in held and not is_present(path):
             reported.add(path)
             more = f" and {len(tensors) - 1:,} more" if len(tensors) > 1 else ""
             yield Problem("damage", f"the shard {shard} is missing, with {tensors[0]}{more}")
@@ -97,7 +99,7 @@ def _numbered_shards(files: set[Path]) -> Iterator[Path]:
             yield folder / f"{start}-{number:0{digits}}-of-{total}{suffix}"
 
 
-def _unfinished(checkpoint: Checkpoint) -> Iterator[Problem]:
+def unfinished(checkpoint: Checkpoint) -> Iterator[Problem]:
     folder, files = checkpoint.path, [file.name for file in checkpoint.files]
     if not files:
         yield Problem("damage", "the save did not finish: the folder holds no tensors")
@@ -109,8 +111,16 @@ def _unfinished(checkpoint: Checkpoint) -> Iterator[Problem]:
         return
     if not (folder / "trainer_state.json").exists():
         # Scripts of their own also save models into folders so named, and write no state.
-        beside = folder.absolute().parent.glob("checkpoint-*/trainer_state.json")
-        if {"training_args.bin", "optimizer.pt"} <= set(files) or any(beside):
+        if {"training_args.bin", "optimizer.pt"} <= set(files) or _others_have_state(folder):
             yield Problem("damage", "the save did not finish: trainer_state.json is missing")
     elif not any("model" in name or DISTRIBUTED.fullmatch(name) for name in files):
         yield Problem("damage", "the model's weights are missing from the folder")
+
+
+def _others_have_state(folder: Path) -> bool:
+    try:
+        beside = entries(folder.absolute().parent)
+    except OSError:
+        return False
+    saves = (path for path, _ in beside if path.name.startswith("checkpoint-"))
+    return any(is_present(path / "trainer_state.json") for path in saves)

@@ -1,6 +1,6 @@
 """What a reader finds in a checkpoint before any tensor's values are read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -41,6 +41,12 @@ class FlatGroups(NamedTuple):
     sizes: list[dict[str, int]]
 
 
+class Checksum(NamedTuple):
+    size: int
+    fault: Callable[[], str | None]  # reads the bytes, and says what is wrong with them
+    subject: str = ""
+
+
 @dataclass
 class Contents:
     tensors: list[RawTensor] = field(default_factory=list)
@@ -51,7 +57,8 @@ class Contents:
     flat_groups: FlatGroups | None = None
     data_parallel_ranks: int = 0
     ordered: set[str] = field(default_factory=set)  # tensors listed in the model's own order
-    checksums: list[Callable[[], list[Problem]]] = field(default_factory=list)
+    archives: list[Iterable[Checksum]] = field(default_factory=list)  # of the file being read
+    checksums: list[Checksum] = field(default_factory=list)  # only if asked to verify
 
     def add(self, tensor: RawTensor) -> None:
         limits.check(len(self.tensors) + 1, limits.TENSORS, "tensors")

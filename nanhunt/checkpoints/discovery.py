@@ -8,8 +8,9 @@ from pathlib import Path
 
 from nanhunt.checkpoints import names
 from nanhunt.checkpoints.formats import sniff
+from nanhunt.checkpoints.locations import entries, source_of
 from nanhunt.errors import NanhuntError
-from nanhunt.tensors.sources import Unreadable, file_source
+from nanhunt.tensors.sources import Unreadable
 
 # A file so named is a checkpoint even when its content is past recognition.
 CHECKPOINT_NAME = re.compile(
@@ -71,7 +72,13 @@ def search(paths: Sequence[Path]) -> Search:
         for checkpoint in walk.folder(path) if path.is_dir() else [_named_file(path)]:
             found.setdefault(checkpoint.path.resolve(), checkpoint)
     inside = {file for one in found.values() if one.is_folder for file in one.files}
-    checkpoints = [one for one in found.values() if one.is_folder or one.path not in inside]
+    # The Hub's cache links each file of a model to a nameless blob.
+    linked = {file.resolve() for file in inside if file.is_symlink()}
+    checkpoints = [
+        one
+        for target, one in found.items()
+        if one.is_folder or not (one.path in inside or (one.guessed and target in linked))
+    ]
     checkpoints.sort(key=lambda one: (names.series_key(one.path), names.order(one.path)))
     return Search(checkpoints, walk.passed_over)
 
@@ -121,16 +128,14 @@ class _Walk:
             return [], []
         self._entered.add(folder.resolve())
         try:
-            with os.scandir(folder) as listing:
-                # Links come last, so that a checkpoint is reported under its own name.
-                entries = sorted(listing, key=lambda entry: (entry.is_symlink(), entry.name))
+            listing = entries(folder)
         except OSError as error:
             self.passed_over[folder] = f"cannot be listed: {error.strerror}"
             return [], []
         files, folders, unknown = [], [], []
-        for entry in entries:
-            name, path = entry.name, folder / entry.name
-            if os.path.isdir(path):
+        for path, is_folder in listing:
+            name = path.name
+            if is_folder:
                 if not name.startswith(".") and name not in _NOT_ENTERED:
                     folders.append(path)
             elif INDEX.fullmatch(name) or DISTRIBUTED.fullmatch(name):
@@ -151,7 +156,7 @@ class _Walk:
 
 def _recognised(path: Path) -> bool:
     try:
-        found = sniff(file_source(path))
+        found = sniff(source_of(path))
     except (OSError, Unreadable):
         return False
     # Most plain pickles are data or caches, in which NaN is nobody's fault.
@@ -184,5 +189,5 @@ def _holds_only_notes(folder: Path) -> bool:
     if not re.fullmatch(r"(checkpoint[-_]|global_step|iter_)\d+", folder.name):
         return False
     return not folder.is_symlink() and all(
-        name in (*_COMPANIONS, "generation_config.json") for name in os.listdir(folder)
+        path.name in (*_COMPANIONS, "generation_config.json") for path in folder.iterdir()
     )

@@ -1,6 +1,7 @@
 """`torch.distributed.checkpoint` folders: shards are put together into whole tensors."""
 
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,11 @@ from nanhunt.checkpoints.archive import Archive
 from nanhunt.checkpoints.contents import COUNTER_KEYS, Contents, LossScale, Problem, joined
 from nanhunt.checkpoints.formats import read_file, sniff
 from nanhunt.checkpoints.inert_pickle import Instance
+from nanhunt.checkpoints.locations import Url, source_of
 from nanhunt.checkpoints.object_graph import collect, number
 from nanhunt.tensors.lazy import RawTensor, Shape, Strided, Tile, Tiled
-from nanhunt.tensors.sources import Damaged, Source, Unreadable, file_source, window
+from nanhunt.tensors.sources import Damaged, Source, Unreadable, window
+from nanhunt.tensors.workers import in_requests
 
 
 def read_distributed(metadata_files: list[Path], prefix: str, contents: Contents) -> None:
@@ -21,13 +24,15 @@ def read_distributed(metadata_files: list[Path], prefix: str, contents: Contents
     places: dict[str, dict[Shape, dict[str, Any]]] = {}
     try:
         for path in metadata_files:
-            fields = inert_pickle.load(file_source(path))[0].fields
+            fields = inert_pickle.load(source_of(path))[0].fields
             entries |= fields["state_dict_metadata"]
             for index, place in fields["storage_data"].items():
                 offset = index.fields.get("offset")
                 places.setdefault(index.fields["fqn"], {})[_size(offset)] = place.fields
         limits.check(len(entries), limits.TENSORS, "tensors")
         values = {}
+        tensors = (key for key, entry in entries.items() if "size" in entry.fields)
+        folder.open_ahead([place for key in tensors for place in places.get(key, {}).values()])
         for key, entry in entries.items():
             name = joined(prefix, key[: limits.NAME_CHARACTERS + 1])
             try:
@@ -58,11 +63,31 @@ def _size(value: Any) -> Shape:
     return limits.whole_numbers(value.args[0] if isinstance(value, Instance) else value or ())
 
 
+def _opened(source: Source) -> Contents:
+    inner = Contents()
+    read_file(source, "", inner)
+    return inner
+
+
 class _Folder:
     def __init__(self, path: Path, contents: Contents) -> None:
         self._path, self._contents = path, contents
         self._files: dict[str, Source] = {}
         self._safetensors: dict[str, dict[str, RawTensor]] = {}
+        self._opened: dict[int, Contents] = {}  # by the identity of a shard's place
+
+    def open_ahead(self, shards: list[dict[str, Any]]) -> None:
+        """Each shard has a header of its own, which at a URL is a round trip or two away."""
+        if not isinstance(self._path, Url):
+            return
+        zipped = [place for place in shards if place["relative_path"].endswith(".distcp")]
+
+        def attempt(place: dict[str, Any]) -> None:
+            with suppress(Unreadable):  # it comes up again in its turn
+                self._opened[id(place)] = _opened(self._range(place))
+
+        for _ in in_requests(attempt, zipped):
+            pass
 
     def tensor(
         self, key: str, name: str, shape: Shape, places: dict[Shape, dict[str, Any]]
@@ -95,17 +120,18 @@ class _Folder:
         return number(root)
 
     def _shard(self, key: str, place: dict[str, Any]) -> RawTensor:
+        if opened := self._opened.pop(id(place), None):
+            return self._taken(opened)[0]
         file = place["relative_path"]
         if file in self._safetensors or sniff(self._file(file)) == "safetensors":
             if file not in self._safetensors:
-                self._safetensors[file] = {t.name: t for t in self._read(self._file(file))}
+                tensors = self._taken(_opened(self._file(file)))
+                self._safetensors[file] = {tensor.name: tensor for tensor in tensors}
             return self._safetensors[file][key]
-        return self._read(self._range(place))[0]
+        return self._taken(_opened(self._range(place)))[0]
 
-    def _read(self, source: Source) -> list[RawTensor]:
-        inner = Contents()
-        read_file(source, "", inner)
-        self._contents.checksums += inner.checksums
+    def _taken(self, inner: Contents) -> list[RawTensor]:
+        self._contents.archives += inner.archives
         if not inner.tensors:
             raise Unreadable("has a shard whose values cannot be read")
         return inner.tensors
@@ -124,5 +150,5 @@ class _Folder:
             path = self._path / name
             if Path(name).name != name or not path.is_file():
                 raise Damaged(f"is missing its shard {name}")
-            self._files[name] = file_source(path)
+            self._files.setdefault(name, source_of(path))  # threads must agree on one
         return self._files[name]

@@ -57,7 +57,7 @@ def read_file(source: Source, prefix: str, contents: Contents) -> None:
 
 
 def _read_archive(archive: Archive, prefix: str, contents: Contents) -> None:
-    contents.checksums.append(archive.wrong_checksums)
+    contents.archives.append(archive.checksums())
     keras = [name for name in archive.members if name.endswith((".h5", ".weights.npz"))]
     if top := torch_file.top_folder(archive):
         collect(torch_file.load_zip(archive, top), prefix, contents)

@@ -19,8 +19,9 @@ from nanhunt.checkpoints.discovery import (
 )
 from nanhunt.checkpoints.distributed import read_distributed
 from nanhunt.checkpoints.formats import NotACheckpoint, read_file
+from nanhunt.checkpoints.locations import size_of, source_of
 from nanhunt.tensors.lazy import RawTensor
-from nanhunt.tensors.sources import Damaged, Unreadable, file_source
+from nanhunt.tensors.sources import Damaged, Unreadable, read_range
 
 # Their `step` counts micro-batches or a scheduler's own calls.
 _NOT_PROGRESS = ("random_states", "rng_state", "scheduler", "sampler", "training_args")
@@ -32,13 +33,14 @@ def raw_tensors(checkpoint: Checkpoint) -> Iterator[RawTensor]:
 
 
 def open_checkpoint(checkpoint: Checkpoint, *, verify: bool = False) -> Contents:
+    """Reads headers only. With `verify`, the result also lists the checksums to be checked."""
     contents = Contents()
     if checkpoint.is_folder:
         _read_folder(checkpoint, contents, verify)
     else:
         lenient = checkpoint.guessed and checkpoint.path.suffix != ".bin"
         with _reading(contents, "the file", [checkpoint.path], verify, lenient):
-            read_file(file_source(checkpoint.path), "", contents)
+            read_file(source_of(checkpoint.path), "", contents)
     _make_names_unique(contents.tensors)
     return contents
 
@@ -67,7 +69,7 @@ def _read_folder(checkpoint: Checkpoint, contents: Contents, verify: bool) -> No
         before, counters = len(contents.tensors), dict(contents.counters)
         lenient = not CHECKPOINT_NAME.fullmatch(file.name)
         with _reading(contents, str(file.relative_to(folder)), [file], verify, lenient):
-            read_file(file_source(file), prefix, contents)
+            read_file(source_of(file), prefix, contents)
             cut = len(prefix) + 1 if prefix else 0
             held[file] = {tensor.name[cut:] for tensor in contents.tensors[before:]}
             held[file] |= {p.tensor[cut:] for p in contents.problems if p.tensor}
@@ -110,11 +112,8 @@ def _reading(
     try:
         yield
         _check_expansion(contents.tensors[before:], files)
-        for wrong_checksums in contents.checksums if verify else ():
-            contents.problems += [
-                problem._replace(message=f"{subject} {problem.message}")
-                for problem in wrong_checksums()
-            ]
+        for archive in contents.archives if verify else ():
+            contents.checksums += (checksum._replace(subject=subject) for checksum in archive)
     except (Unreadable, OSError) as error:
         del contents.tensors[before:]
         if isinstance(error, OSError):
@@ -125,20 +124,21 @@ def _reading(
         elif not (lenient and isinstance(error, NotACheckpoint)):
             kind: Literal["unread", "unreadable"] = "unread" if lenient else "unreadable"
             contents.problems.append(Problem(kind, f"{subject} {error}"))
-    contents.checksums.clear()
+    contents.archives.clear()
 
 
 def _may_be_joblib(files: list[Path]) -> bool:
     """joblib writes raw arrays into its pickles, which then look corrupt to anything else."""
-    with suppress(OSError), files[0].open("rb") as file:
-        return b"joblib" in file.read(2**16)
+    with suppress(OSError, Unreadable):
+        source = source_of(files[0])
+        return b"joblib" in read_range(source, 0, min(source.size, 2**16))
     return False
 
 
 def _check_expansion(tensors: list[RawTensor], files: list[Path]) -> None:
-    stored = sum(file.stat().st_size for file in files)
+    stored = sum(map(size_of, files))
     if sum(tensor.nbytes for tensor in tensors) > stored:
-        distinct = {(tensor.dtype, tensor.shape, tensor.data): tensor.nbytes for tensor in tensors}
+        distinct = {tensor.identity: tensor.nbytes for tensor in tensors}
         limits.check_expansion(sum(distinct.values()), stored)
 
 

@@ -19,8 +19,8 @@ def top_folder(archive: Archive) -> str | None:
 
 def load_zip(archive: Archive, top: str, record: str = "data") -> Any:
     pickle_name = f"{top}{record}.pkl"
-    for problem in archive.wrong_checksums([pickle_name]):
-        raise Damaged(problem.message)
+    if fault := archive.wrong_checksum(pickle_name):
+        raise Damaged(fault)
     big_endian = False
     if f"{top}byteorder" in archive.members:
         source, start, size = archive.locate(f"{top}byteorder")

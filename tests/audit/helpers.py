@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from torch import nn
@@ -42,6 +43,15 @@ def trained(optimizer=torch.optim.Adam, steps=3, **options):
         model(torch.randn(16, 4)).square().mean().backward()
         optimizer.step()
     return model, optimizer
+
+
+def at_url(folder):
+    """A copy of `folder` in fsspec's in-memory store."""
+    url = f"memory://copies{folder.as_posix()}"
+    files = (path for path in folder.rglob("*") if path.is_file())
+    copies = {f"{url}/{file.relative_to(folder).as_posix()}": file.read_bytes() for file in files}
+    fsspec.filesystem("memory").pipe(copies)
+    return url
 
 
 def found(path, **options):

@@ -16,9 +16,10 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from nanhunt import NanhuntError, audit_checkpoints
+from nanhunt.audit import run_audit
 from nanhunt.checkpoints import inert_pickle
 from nanhunt.tensors.sources import memory_source
-from tests.audit.helpers import found, save, save_series, trained, weights
+from tests.audit.helpers import at_url, found, save, save_series, trained, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -77,14 +78,15 @@ def test_a_file_cut_anywhere_never_passes(tmp_path, form):
 def test_mutated_files_give_a_result_or_a_refusal(tmp_path, form):
     path, chance = write(form, tmp_path), random.Random(0)
     whole, outcomes = path.read_bytes(), set()
-    for _ in range(400):
+    for attempt in range(400):
         data = bytearray(whole)
         for _ in range(chance.choice([1, 1, 2, 6])):
             data[chance.randrange(len(data))] = chance.choice(
                 [*b"\0\xff", *chance.sample(whole, 3)]
             )
         path.write_bytes(data)
-        outcomes.add(passes(tmp_path))
+        outcomes.add(passed := passes(tmp_path))
+        assert attempt % 5 or passes(at_url(tmp_path)) == passed
     assert outcomes == {True, False}
 
 
@@ -188,3 +190,10 @@ def test_pickles_that_would_exhaust_the_standard_unpickler(tmp_path):
         (tmp_path / "a.pt").write_bytes(data)
         with pytest.raises(NanhuntError, match="no tensors"):
             audit_checkpoints(tmp_path)
+
+
+def test_a_checkpoint_rotated_away_during_the_audit_is_not_the_first_bad(tmp_path):
+    save_series(tmp_path, map(weights, range(3)))
+    result = run_audit([tmp_path], show=lambda _: (tmp_path / "step_1.pt").unlink(missing_ok=True))
+    assert (result.ok, result.first_bad, len(result.checkpoints)) == (True, None, 2)
+    assert [finding.message for finding in result.findings] == ["it was removed during the audit"]

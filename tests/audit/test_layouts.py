@@ -14,7 +14,17 @@ from safetensors.torch import save_file
 from torch import nn
 
 from nanhunt import audit_checkpoints
-from tests.audit.helpers import NAN, assert_reads, found, order, rows, save, trained, weights
+from tests.audit.helpers import (
+    NAN,
+    assert_reads,
+    at_url,
+    found,
+    order,
+    rows,
+    save,
+    trained,
+    weights,
+)
 from tests.support import run
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -236,6 +246,7 @@ def test_a_distributed_checkpoint_from_two_ranks(tmp_path):
     assert_reads(folder, state)
     assert summary(folder) == [("sharded", 7, "error")]
     assert messages(folder) == ["b.weight holds 1 NaN in 35 values, the first at [3, 5]"]
+    assert messages(at_url(folder)) == messages(folder)
     local = {"a.weight": state["a.weight"][4:], "b.weight": state["b.weight"][:, 4:]}
     assert_reads(tmp_path / "rank1.pt", state | local)
 

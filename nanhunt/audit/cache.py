@@ -1,0 +1,125 @@
+"""Keep what was measured in each checkpoint, so that only new or changed ones are read.
+
+An entry holds figures and no findings: the rules and settings are applied afresh each time.
+"""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from nanhunt import __version__
+from nanhunt.audit.records import Scanned, TensorRecord
+from nanhunt.checkpoints import Checkpoint
+from nanhunt.checkpoints.completeness import unfinished
+from nanhunt.checkpoints.contents import LossScale, Problem
+from nanhunt.checkpoints.locations import Url, is_present, stamp
+from nanhunt.errors import NanhuntError
+from nanhunt.tensors.dtypes import DTYPES
+from nanhunt.tensors.statistics import Figures
+
+FORMAT_KEY, FORMAT = "nanhunt_cache", 1
+
+
+class Cache:
+    def __init__(self, folder: Path, verify: bool) -> None:
+        self._folder, self._verify = folder, verify
+        self._stamps: dict[Path, str | None] = {}
+        if isinstance(folder, Url):
+            raise NanhuntError(f"The cache cannot be kept at {folder}. Give a local folder.")
+        try:
+            if not folder.is_dir():
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / ".gitignore").write_text("*\n")
+        except OSError as error:
+            raise NanhuntError(
+                f"{folder} cannot be made a folder for the cache: {error.strerror}. Pick another."
+            ) from None
+        if not os.access(folder, os.W_OK):
+            raise NanhuntError(f"The cache {folder} is not writable. Pick another folder.")
+
+    def recall(self, checkpoint: Checkpoint) -> Scanned | None:
+        """Call it before reading, so that a change during the read shows the next time."""
+        current = self._stamps[checkpoint.path] = _stamp(checkpoint)
+        try:
+            head, _, body = self._file(checkpoint.path).read_bytes().partition(b"\n")
+            known = json.loads(head)
+            wanted = (_head(current, verified, body) for verified in (True, self._verify))
+            if current and known in wanted:
+                return _decoded(checkpoint.path, json.loads(body))
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+            pass
+        return None
+
+    def keep(self, scanned: Scanned) -> None:
+        current = self._stamps.get(scanned.path)
+        # What could not be read may be readable tomorrow, with its files unchanged.
+        if not current or not all(p.kind == "unread" and p.tensor for p in scanned.problems):
+            return
+        body = json.dumps(_encoded(scanned), separators=(",", ":")).encode() + b"\n"
+        head = json.dumps(_head(current, self._verify, body)).encode() + b"\n"
+        file = self._file(scanned.path)
+        partial = file.with_name(f"{file.stem}-{os.urandom(8).hex()}.jsonl")
+        try:
+            partial.write_bytes(head + body)
+            partial.replace(file)
+        except OSError:  # a full disk costs the next audit time, and this one nothing
+            with suppress(OSError):
+                partial.unlink()
+
+    def _file(self, path: Path) -> Path:
+        key = xxhash.xxh3_128_hexdigest(os.fsencode(path.absolute()))
+        return self._folder / f"nanhunt-{key}.jsonl"
+
+
+def _stamp(checkpoint: Checkpoint) -> str | None:
+    files = list(checkpoint.files)
+    if checkpoint.is_folder:
+        if any(unfinished(checkpoint)):  # which also depends on the folders beside it
+            return None
+        files += filter(is_present, [checkpoint.path / "trainer_state.json"])
+    stamps = [stamp(file) for file in files]
+    if None in stamps:
+        return None
+    names = [str(file.relative_to(checkpoint.path)) for file in files]
+    return xxhash.xxh3_128_hexdigest(json.dumps([names, stamps, checkpoint.guessed]).encode())
+
+
+def _head(files: str | None, verified: bool, body: bytes) -> dict[str, object]:
+    return {
+        FORMAT_KEY: FORMAT,
+        "nanhunt": __version__,
+        "files": files,
+        "verified": verified,
+        "body": xxhash.xxh3_128_hexdigest(body),
+    }
+
+
+def _encoded(scanned: Scanned) -> dict[str, object]:
+    return {
+        "step": scanned.step,
+        "epoch": scanned.epoch,
+        "updates": scanned.updates,
+        "problems": scanned.problems,
+        "loss_scales": scanned.loss_scales,
+        "tensors": [
+            (
+                *(r.name, r.dtype.name, r.shape, r.elements, r.hash, r.figures),
+                *(r.role, r.parameter, r.is_mask, r.starved),
+            )
+            for r in scanned.tensors
+        ],
+    }
+
+
+def _decoded(path: Path, body: dict[str, Any]) -> Scanned:
+    tensors = [
+        TensorRecord(name, DTYPES[dtype], tuple(shape), elements, digest, Figures(*figures), *rest)
+        for name, dtype, shape, elements, digest, figures, *rest in body["tensors"]
+    ]
+    problems = [Problem(*problem) for problem in body["problems"]]
+    scales = [LossScale(*scale) for scale in body["loss_scales"]]
+    return Scanned(path, body["step"], body["epoch"], tensors, problems, scales, body["updates"])
