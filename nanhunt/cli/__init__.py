@@ -1,5 +1,6 @@
 """The command line: one file a verb. Each imports its engine only when it runs."""
 
+import gc
 import io
 import sys
 
@@ -54,6 +55,7 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(200_000)  # imports and audits make many objects, and keep them all
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

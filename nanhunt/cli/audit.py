@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
 
 def audit(
-    paths: Annotated[list[Path], typer.Argument(help="Checkpoints, or folders of them.")],
+    given: Annotated[
+        list[str], typer.Argument(metavar="PATH...", help="Checkpoints, folders of them, or URLs.")
+    ],
     fail_on: Annotated[
         str | None, Option(metavar="error|warning", help="What fails the audit. [default: error]")
     ] = None,
@@ -42,6 +44,9 @@ def audit(
     bisect: Annotated[
         bool, Option("--bisect", help="Read only enough to find the first bad checkpoint.")
     ] = False,
+    cache: Annotated[
+        str | None, Option(metavar="DIR", help="Keep figures here, and read only what is new.")
+    ] = None,
     manifest: Annotated[
         Path | None, Option(metavar="FILE", help="Verify the hashes pinned in it.")
     ] = None,
@@ -57,57 +62,69 @@ def audit(
     prepare_to_scan()
     from nanhunt.audit import run_audit
     from nanhunt.audit.settings import load_settings
+    from nanhunt.checkpoints.locations import Url, locate
+    from nanhunt.cli.torchrun import leading
     from nanhunt.report import audit_files, tables
     from nanhunt.report.outputs import check_html, write
-    from nanhunt.report.terminal import progress
+    from nanhunt.report.terminal import notice, progress
     from nanhunt.report.timeline_bracket import log_of
 
-    pairs = [text.rpartition("=") for text in threshold or ()]
-    if not all(selector for selector, _, _ in pairs):
-        raise NanhuntError("--threshold needs a rule and a number, such as magnitude=1e6.")
-    if bisect and write_manifest:
-        raise NanhuntError("A manifest needs every checkpoint read. Leave out --bisect.")
-    thresholds = {selector: value for selector, _, value in pairs}
-    settings = load_settings(config).updated(fail_on, target_dtype, ignore or (), thresholds)
-    outputs = {"--table": table, "--junit": junit, "--write-manifest": write_manifest}
-    audit_files.check_outputs({flag: path for flag, path in outputs.items() if path})
-    if manifest and write_manifest and manifest.resolve() == write_manifest.resolve():
-        raise NanhuntError(f"{manifest} cannot be both verified and rewritten. Use one flag.")
-    if table:
-        tables.check_table_path(table)
-    if html:
-        check_html(html, paths, others=outputs.values())
+    with leading() as crew:
+        paths = [locate(text) for text in given]
+        local = [path for path in paths if not isinstance(path, Url)]
+        pairs = [text.rpartition("=") for text in threshold or ()]
+        if not all(selector for selector, _, _ in pairs):
+            raise NanhuntError("--threshold needs a rule and a number, such as magnitude=1e6.")
+        if bisect and write_manifest:
+            raise NanhuntError("A manifest needs every checkpoint read. Leave out --bisect.")
+        thresholds = {selector: value for selector, _, value in pairs}
+        settings = load_settings(config).updated(fail_on, target_dtype, ignore or (), thresholds)
+        outputs = {"--table": table, "--junit": junit, "--write-manifest": write_manifest}
+        audit_files.check_outputs({flag: path for flag, path in outputs.items() if path})
+        if manifest and write_manifest and manifest.resolve() == write_manifest.resolve():
+            raise NanhuntError(f"{manifest} cannot be both verified and rewritten. Use one flag.")
+        if table:
+            tables.check_table_path(table)
+        if html:
+            check_html(html, local, others=outputs.values())
 
-    with progress() as show:
-        result = run_audit(
-            paths, settings=settings, verify=verify, bisect=bisect, manifest=manifest, show=show
-        )
+        with progress() as show:
+            result = run_audit(
+                paths,
+                settings=settings,
+                verify=verify,
+                bisect=bisect,
+                manifest=manifest,
+                cache=locate(cache) if cache else None,
+                crew=crew,
+                show=show,
+            )
+        if result.cached:
+            notice(f"{result.cached:,} of the checkpoints were unchanged, and not read again.")
 
-    if table:
-        audit_files.write_whole(table, tables.table_bytes(result.table(), table))
-    if junit:
-        from nanhunt.report.junit import junit_xml
+        if table:
+            audit_files.write_whole(table, tables.table_bytes(result.table(), table))
+        if junit:
+            from nanhunt.report.junit import junit_xml
 
-        audit_files.write_whole(junit, junit_xml(result, settings.fail_on))
-    if write_manifest:
-        from nanhunt.audit.manifest import manifest_text, root_of
+            audit_files.write_whole(junit, junit_xml(result, settings.fail_on))
+        if write_manifest:
+            from nanhunt.audit.manifest import manifest_text, root_of
 
-        audit_files.write_whole(write_manifest, manifest_text(result, root_of(paths)).encode())
-    log = log_of(result)
-    if html:
-        from nanhunt.report.html.of_audit import audit_page
+            audit_files.write_whole(write_manifest, manifest_text(result, root_of(paths)).encode())
+        log = log_of(result) if local == paths else None
+        if html:
+            from nanhunt.report.html.of_audit import audit_page
 
-        write(html, audit_page(result, log))
-    _print(result, log, as_json)
-    raise typer.Exit(0 if result.ok else 1)
+            write(html, audit_page(result, log))
+        _print(result, log, as_json)
+        raise typer.Exit(0 if result.ok else 1)
 
 
 def prepare_to_scan() -> None:
     """Tune this process. Call it before NumPy is imported."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the scan has workers of its own
-    # Collections would walk every tensor's record over and over, and every module at exit.
-    gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    atexit.register(gc.freeze)  # the last collection would walk every tensor's record
 
 
 def _print(result: "AuditResult", log: "Timeline | None", as_json: bool) -> None:
