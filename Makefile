@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 REQUIREMENTS := $(wildcard requirements*.txt)
 
-.PHONY: demo test lint
+.PHONY: demo test test-gpu lint
 
 demo: .venv/installed-demo  ## Run the main job on the example
 	$(BIN)/nanhunt demo
 
 test: .venv/installed-dev  ## Run the tests
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+test-gpu: .venv/installed-dev  ## Run the CUDA tests and the recording benchmark, given a GPU
+	$(BIN)/pytest -rs tests/test_cuda.py
+	@if $(BIN)/python -c 'import torch; raise SystemExit(not torch.cuda.is_available())'; \
+	then $(BIN)/python -m benchmarks.recording mlp distilgpt2; \
+	else echo "Skipped the benchmark: torch sees no CUDA device."; fi
 
 lint: .venv/installed-dev  ## Check style and types
 	$(BIN)/ruff check .

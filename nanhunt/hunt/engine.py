@@ -78,6 +78,10 @@ def hunt(
         found, findings = replay.diagnose(), None
         broken = found.verdict in ("non_finite", "diverged") or found.stopped_by_guard
         if broken and found.attempt:
+            announce(
+                f"the trouble began at batch {found.onset}. Testing causes and fixes; Ctrl-C "
+                "reports what is known by then."
+            )
             findings = Search(
                 Lab(found, replay.restarts, session, progress, request.deadline)
             ).run()

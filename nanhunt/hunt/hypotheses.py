@@ -48,8 +48,7 @@ def hypotheses(lab: Lab, guilt: Guilt) -> list[Hypothesis]:
         text = "The optimizer's own arithmetic failed on a finite loss and finite gradients."
         tests = [*remedies.larger_eps(lab), remedies.RESET_OPTIMIZER]
         found.append(Hypothesis("optimizer_state", text, tests, rivals=wider))
-    singular = origin.get("kind") == "invalid" or remedies.op_stem(origin) in ("exp", "expm1")
-    if singular and not built_up and origin["phase"] in ("forward", "backward", "between"):
+    if remedies.is_singular(origin) and not built_up:
         tests, rivals = remedies.safe_form(origin) + dropping, remedies.clipping(lab)[:1] + wider
         found.append(Hypothesis("singular_op", _describe_op(origin), tests, True, rivals))
     trace = guilt.trace if built_up else lab.found.trace
@@ -65,7 +64,7 @@ def hypotheses(lab: Lab, guilt: Guilt) -> list[Hypothesis]:
         found.append(Hypothesis("precision", text, wider, rivals=remedies.clipping(lab)[:1]))
     if built_up or (origin.get("kind") == "overflow" and _last_update(lab) > 1):
         found.append(Hypothesis("unstable_update", _describe_updates(lab), calming, rivals=wider))
-    if singular and built_up and (tests := remedies.safe_form(origin)):
+    if built_up and (tests := remedies.safe_form(origin)):
         found.append(Hypothesis("singular_op", _describe_op(origin), tests))
     return found
 

@@ -1,5 +1,6 @@
 """Runs experiments: rewinds one launched script, and launches again only when it must."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -22,6 +23,7 @@ UNCHANGED = Change("change nothing")
 _RUN_UP = 16
 _HEALTHY_POOL = 64
 _SPARE_LAUNCHES, _SPARE_SECONDS = 4, 40
+_PATIENCE_SECONDS = 600
 
 
 class Lab:
@@ -54,16 +56,18 @@ class Lab:
         self.healthy = self._healthy_batches()
         self.recycled = False
         self._strayed = False
+        self._began = time.monotonic()
 
     @property
     def launches(self) -> int:
         return self._earlier_launches + self._director.launches
 
     @property
-    def can_spare_a_launch(self) -> bool:
+    def can_spare_one(self) -> bool:
         """For an experiment that cannot change the cause."""
         cheap = self._director.seconds_starting < _SPARE_SECONDS
-        return self.start is not None and (cheap or self.launches < _SPARE_LAUNCHES)
+        patient = self._deadline is not None or time.monotonic() - self._began < _PATIENCE_SECONDS
+        return self.start is not None and patient and (cheap or self.launches < _SPARE_LAUNCHES)
 
     def close(self) -> None:
         self._director.close()
@@ -89,6 +93,9 @@ class Lab:
         try:
             for row in self._play(leg):
                 rows.append(row)
+                self._progress(
+                    f"experiment: {change.label}, batch {row['batch']} of {self.horizon}"
+                )
                 if change == UNCHANGED and start and self._strays(row):
                     self._strayed = True
                     break
@@ -135,12 +142,20 @@ class Lab:
             return False
         return bool(difference(self.track.rows[batch], row, after_onset=batch >= self.onset))
 
+    def _died_as_recorded(self) -> bool:
+        then, now = (
+            each or {} for each in (self.track.process.get("ending"), self._director.ending)
+        )
+        return "error" in then and then["error"] == now.get("error")
+
     def _judge_ending(self, outcome: Outcome, rows: list[Document]) -> None:
         last = rows[-1]["batch"] if rows else -1
         if rows and (rows[-1].get("partial") or is_broken(rows[-1])) and last < self.horizon:
             numeric = last >= self.onset or is_broken(rows[-1])
             outcome.survived = False if numeric else None
             outcome.remark = f"the script stopped at {last}"
+        elif last >= self.failure and self._died_as_recorded():
+            outcome.survived, outcome.remark = False, f"the script stopped at {last}"
         elif last <= self.failure:
             outcome.remark = "could not be tried: the script ended too early"
         else:

@@ -136,8 +136,15 @@ def wider_dtype(origin: Document) -> list[Change]:
     return [Change(f"compute in {wide}", {"dtype": wide}, advice=advice, line="origin")]
 
 
+def is_singular(origin: Document) -> bool:
+    """Outside its domain, at an infinite slope, or an exponential that was given no bound."""
+    in_the_model = origin.get("phase") in ("forward", "backward", "between")
+    return in_the_model and (origin["kind"] == "invalid" or op_stem(origin) in ("exp", "expm1"))
+
+
 def safe_form(origin: Document) -> list[Change]:
-    if (op := op_stem(origin)) not in SAFE_FORMS or origin["phase"] not in ("forward", "backward"):
+    op = op_stem(origin)
+    if not is_singular(origin) or op not in SAFE_FORMS:
         return []
     site = {"op": op, "file": origin["file"], "line": origin["line"]}
     return [

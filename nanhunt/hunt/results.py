@@ -20,11 +20,16 @@ from nanhunt.runs.run import Run
 from nanhunt.runs.track import read_frame
 
 _FILE = "hunt.bin"
+_FORMAT = 1
 
 
 def _key(run: Run) -> list[object]:
     """Results hold for this version, this log and this source."""
-    return [__version__, [[len(track.rows), changed_sources(track)] for track in run.tracks]]
+    return [
+        _FORMAT,
+        __version__,
+        [[len(track.rows), changed_sources(track)] for track in run.tracks],
+    ]
 
 
 def keep(found: Diagnosis, findings: Findings | None) -> None:
@@ -57,7 +62,7 @@ def recall(run: Run) -> tuple[Diagnosis, Findings | None] | None:
         kept = read_frame(run.folder / _FILE)
     except (OSError, NanhuntError):
         return None
-    if kept["key"] != _key(run):
+    if kept.get("key") != _key(run):
         return None
     tracks = {track.name: track for track in run.tracks}
     found = Diagnosis(run, [tracks[name] for name in kept["tracks"]], **kept["diagnosis"])

@@ -145,7 +145,7 @@ class Search:
 
     def _compare(self, changes: list[Change]) -> None:
         for change in changes:
-            if self._lab.can_spare_a_launch:
+            if self._lab.can_spare_one:
                 self._saves(change)
             elif change not in [fix.change for fix in self._findings.fixes]:
                 self._findings.fixes.append(Outcome(change, 0))
@@ -160,7 +160,7 @@ class Search:
         saved, lost = best.first, lab.failure + (1 if lab.found.failing is not None else 16)
         guess = lab.onset
         while lost - saved > 1:
-            if not lab.can_spare_a_launch:
+            if not lab.can_spare_one:
                 return
             middle = guess if saved < guess < lost else (saved + lost) // 2
             later = replace(best.change, label=f"{best.change.label}, from batch {middle}")
