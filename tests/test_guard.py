@@ -12,7 +12,9 @@ from tests.support import answer, copy_case, nanhunt, run
 
 
 def guarded(name, folder, action):
-    process = nanhunt(copy_case(name, folder), "record", "--guard", action, "--", "python", f"{name}.py")
+    process = nanhunt(
+        copy_case(name, folder), "record", "--guard", action, "--", "python", f"{name}.py"
+    )
     return process, find_run(folder / ".nanhunt").tracks[0]
 
 
