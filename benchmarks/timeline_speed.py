@@ -37,6 +37,10 @@ def logs(rows: int) -> Iterator[tuple[str, pandas.DataFrame, str, str]]:
     rough["grad_norm"] *= np.where(random.random(rows) < 0.01, 50, 1)
     rough.loc[::2000, "grad_norm"] = np.nan
     yield "blows up after spikes and overflows", rough, ",", "."
+    sparse = broken.astype(str).fillna("nan").assign(epoch=steps // 10_000, val_loss="")
+    sparse.loc[1::2, "loss"], sparse.loc[::2, "grad_norm"] = "", ""
+    sparse.loc[::1000, "val_loss"] = "2.5"
+    yield "blows up, two sparse rows a step", sparse.assign(step=steps // 2), ",", "."
 
 
 def seconds(command: list[str], repeats: int) -> tuple[float, str]:

@@ -13,7 +13,7 @@ from nanhunt.units import count, listing, number
 
 _PLURALS = {"batch": "batches", "entry": "entries"}
 _MOST_SPIKES = 4
-_FEW_POINTS = 10
+_FEW_POINTS, _HISTORY = 10, 24
 
 
 def units_of(found: Timeline, amount: int) -> str:
@@ -65,14 +65,21 @@ def when(found: Timeline) -> str | None:
             return "It was so from the log's first row."
         sparse = f" It began {span}, which the log does not resolve." * _is_sparse(found)
         return f"Nothing built up to it: the rows before look normal.{sparse}"
-    changes = [
-        f"the {TITLES[role]} went from {number(float(before.values[-1]))} to {number(value)}"
-        for role in reversed(SIGNALS)
-        if (value := log.curve(role).at(onset.batch)) is not None
-        and len(before := log.curve(role).before(onset.batch).finite())
-    ]
+    changes = list(filter(None, (_change(found, role, onset.batch) for role in SIGNALS[::-1])))
     began = f"The trouble began {span if _is_sparse(found) else 'at ' + log.name_of(onset.batch)}"
     return f"{began}: {' and '.join(changes)}." if changes else f"{began}."
+
+
+def _change(found: Timeline, role: str, step: int) -> str | None:
+    curve = found.log.curve(role)
+    value, before = curve.at(step), curve.before(step).finite().values[-_HISTORY:]
+    if value is None or not len(before):
+        return None
+    if abs(value) > 2 * abs(before[-1]):
+        return f"the {TITLES[role]} went from {number(float(before[-1]))} to {number(value)}"
+    # In a gradual rise, the row before says little.
+    usual = float(np.median(before))
+    return f"the {TITLES[role]} was {number(value)} (usually {number(usual)})"
 
 
 def failure(found: Timeline) -> str | None:

@@ -11,7 +11,7 @@ from nanhunt.timeline.logs import read_log
 from nanhunt.timeline.result import Timeline
 
 _MOST_LOGS = 8
-_LARGEST_LOG = 2**27
+_LARGEST_LOG = 2**26
 
 
 def log_beside(folder: Path, sound_steps: Sequence[int], broken_step: int) -> Timeline | None:

@@ -13,7 +13,7 @@
     checkpoint: { colour: "#9aa3b2", dash: "dot" },
   };
   const CONFIG = { responsive: true, displayModeBar: false, doubleClick: false, showTips: false };
-  const BUCKETS = 700;
+  const BUCKETS = 400;
   const FEW_POINTS = 90;
 
   // Plotly reads a subset of HTML in its labels.
@@ -59,7 +59,7 @@
       const stride = Math.ceil(inView.length / 40);
       return inView.filter((_, at) => at % stride === 0).map((step) => ({
         type: "line", name: kind, x0: step, x1: step, yref: "paper", y0: 0,
-        y1: kind === "checkpoint" ? 0.1 : 1, layer: "between",
+        y1: kind === "checkpoint" ? 0.1 : 1, layer: "above",
         line: { color: MARKS[kind].colour, dash: MARKS[kind].dash, width: kind === "checkpoint" ? 2 : 1.5 },
       }));
     });
@@ -70,7 +70,7 @@
     const inView = lines.flatMap(({ x, y }) => y.filter((_, at) => x[at] >= from && x[at] <= to));
     const shown = inView.length ? inView : lines.flatMap(({ y }) => y);
     const values = panel.log ? shown.filter((value) => value > 0).map(Math.log10) : shown;
-    if (!values.length) return [0, 1];
+    if (!values.length) return panel.limit ? [0, Math.log10(panel.limit.value) * 1.2] : [0, 1];
     const low = Math.min(...values);
     let high = Math.max(...values);
     const ceiling = panel.ceiling && (panel.log ? Math.log10(panel.ceiling) : panel.ceiling);
@@ -126,6 +126,7 @@
       xaxis: { range: [...range] },
       yaxis: {
         type: panel.log ? "log" : "linear", range: [low, high], fixedrange: true, gridcolor: "#eef0f4", zeroline: false,
+        showticklabels: Boolean(panel.limit) || lines.some(({ y }) => y.length),
         ...(panel.log ? logTicks(low, high) : { exponentformat: "e", nticks: 5 }),
       },
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
@@ -180,13 +181,18 @@
     const shorten = (name) => (name.length > 48 ? `\u2026${name.slice(-47)}` : name);
     return Plotly.newPlot(root, traces, layout(70 + rows.length * (rows.length > 24 ? 13 : 22), {
       margin: { l: 54, r: 10, t: 6, b: 44 },
-      shapes: markShapes(data.marks, [-1, columns.length]).map((shape) => ({ ...shape, layer: "above" })),
+      shapes: markShapes(data.marks, [-1, columns.length]),
       xaxis: { title: { text: data.unit }, tickvals: ticks, ticktext: ticks.map((at) => plain(shorten(data.columns[at]))), showgrid: false, automargin: true },
       yaxis: { tickvals: rows, ticktext: data.rows.map((name) => plain(shorten(name))), autorange: "reversed", automargin: true, showgrid: false, zeroline: false },
     }), { ...CONFIG, doubleClick: "reset" });
   }
 
-  const drawn = Object.entries(plots).map(([name, data]) =>
-    (data.panels ? drawCurves : drawHeatMap)(document.getElementById(name), data));
-  Promise.all(drawn).then(() => { document.body.dataset.drawn = "yes"; });
+  // One group at a time, so that the verdict can be read meanwhile.
+  (async () => {
+    for (const [name, data] of Object.entries(plots)) {
+      await new Promise((resolve) => { setTimeout(resolve); });
+      await (data.panels ? drawCurves : drawHeatMap)(document.getElementById(name), data);
+    }
+    document.body.dataset.drawn = "yes";
+  })();
 })();

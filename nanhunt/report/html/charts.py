@@ -77,7 +77,7 @@ def _panel(panel: Panel, buckets: int, keep: tuple[tuple[int, int], ...]) -> Jso
     log = not (values < 0).any() and (values.any() or not len(values))
     notes = [panel.note, "" if log else "linear, since it is not positive"]
     if any(len(curve) < len(panel.curves[name]) for name, curve in curves.items()):
-        notes.append("highs and lows kept")
+        notes.append("thinned")
     return {
         "title": panel.title,
         "note": "; ".join(filter(None, notes)),

@@ -26,7 +26,7 @@ def heat_map(
 ) -> Json | None:
     """`sizes` is by layer and column, and negative where unknown. The first `usual` are healthy."""
     known = np.flatnonzero(~(sizes < 0).all(axis=1))
-    if not len(known) or len(columns) < 2:
+    if not (np.isfinite(sizes) & (sizes >= 0)).any() or len(columns) < 2:
         return None
     names, sizes = [names[row] for row in known], sizes[known]
     lost, sound = ~np.isfinite(sizes), np.where(np.isfinite(sizes) & (sizes > 0), sizes, np.nan)

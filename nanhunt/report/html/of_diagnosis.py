@@ -38,7 +38,7 @@ def diagnosis_page(
         verdict.headline(found),
         tone_of(found.verdict),
         answers(
-            ("When", verdict.when(found)),
+            ("When", verdict.when(found) or ("In the first batch." if found.onset == 0 else None)),
             ("Where", verdict.where(found)),
             ("Why", hunt.why(findings) if findings else untested),
             next_step=hunt.next_step(found, findings) if findings else replay.next_step(found),
@@ -91,7 +91,7 @@ def _panels(found: Diagnosis, timeline: Timeline, replayed: list[Document]) -> l
         ):
             panel.curves["any layer, in the replay"] = inner
             panel.note = "outputs; orange: any layer"
-        if origin.get("limit"):
+        if origin.get("limit") and origin["kind"] == "overflow":
             role = "grad_norm" if origin["phase"] == "backward" else "output_max"
             label = f"{origin['dtype']} limit, {number(origin['limit'])}"
             panel.limit = (label, origin["limit"]) if TITLES[role] in panel.curves else None

@@ -77,13 +77,12 @@ def panels_of(found: Timeline) -> list[Panel]:
         Panel(TITLES[role].capitalize(), {TITLES[role]: log.curve(role)}, _own_name(log, role))
         for role in _CHARTED
     ]
-    for panel, role in zip(panels, _CHARTED, strict=True):
-        if role == "output_max" and log.length is not None:
-            panel.note = "of the model's outputs"
-        # The log does not name its dtype, and only float32's range holds such values.
-        sizes = log.curve(role).finite().values
-        if found.failing is not None and _NEAR_THE_LIMIT < sizes.max(initial=0) < _FLOAT32_LIMIT:
-            panel.limit = ("float32 and bfloat16 limit", _FLOAT32_LIMIT)
+    if log.length is not None:
+        panels[_CHARTED.index("output_max")].note = "the model's outputs"
+    # The log does not name its dtype, but float16 cannot hold such a value.
+    peaks = [log.curve(role).finite().values.max(initial=0) for role in _CHARTED]
+    if found.failing is not None and _NEAR_THE_LIMIT < max(peaks) < _FLOAT32_LIMIT:
+        panels[peaks.index(max(peaks))].limit = ("float32 and bfloat16 limit", _FLOAT32_LIMIT)
     own = list(log.metrics.items())[:_MOST_METRICS]
     return panels + [Panel(name, {name: curve}, "your metric") for name, curve in own]
 

@@ -30,11 +30,12 @@ class _Shape:
     # Whether it holds a loss or a gradient norm.
     is_figure: bool
     rows: list[int] = field(default_factory=list)
-    numbers: list[list[str]] = field(default_factory=list)
+    # Row after row.
+    numbers: list[str] = field(default_factory=list)
 
     def column(self, name: str) -> Column:
         position = list(self.fields).index(name)
-        return column_of(self.rows, [numbers[position] for numbers in self.numbers])
+        return column_of(self.rows, self.numbers[position :: len(self.fields)])
 
     def has(self, *roles: str) -> bool:
         return any(role_of(name) in roles for name in self.fields)
@@ -89,7 +90,7 @@ def _sort_by_shape(
         shape, positions = known
         if positions:
             shape.rows.append(row)
-            shape.numbers.append([pieces[at] for at in positions])
+            shape.numbers.extend(map(pieces.__getitem__, positions))
     return [shape for shape, _ in shapes.values() if shape.rows], list(names)
 
 

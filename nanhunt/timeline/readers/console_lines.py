@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from nanhunt.timeline.names import VALIDATION, meaning, role_of, words
 
 NUMBER = re.compile(
-    r"(?<![\w.])([-+]?(?:(?:\d+(?:,\d+)*(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
+    r"(?=[-+.0-9nNiI])(?<![\w.])([-+]?(?:(?:\d+(?:,\d+)*(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
     r"|(?<!of )(?i:nan|inf(?:inity)?)(?![A-Za-z_])))"
 )
 # The count of a progress bar, or of `[50/1749]`.

@@ -17,6 +17,7 @@ _RECORDS = re.compile(r'\[\s*(?=\{\s*")')
 _BETWEEN = re.compile(r"[\s,]*")
 _BARE_NON_FINITE = re.compile(r"(?<=[:,\[\s])(-?)(nan|inf)(?=\s*[,}\]])", re.I)
 _DEEPEST = 6
+_LINES_AT_ONCE = 512
 
 
 def read_json(text: str, stem: str, is_wanted: Callable[[str], bool]) -> Table | None:
@@ -53,12 +54,18 @@ def _from_lines(text: str) -> Table:
     lines, damaged = text.rstrip().replace("\r", "\n").split("\n"), []
 
     def records() -> Iterator[dict[str, Any]]:
-        for number, line in enumerate(lines):
-            if (line := line.strip(" \t,\ufeff")).startswith("{"):
-                try:
-                    yield _loads(line)
-                except ValueError:
-                    damaged.append(number)
+        for first in range(0, len(lines), _LINES_AT_ONCE):
+            some = lines[first : first + _LINES_AT_ONCE]
+            with suppress(ValueError):
+                whole = json.loads(f"[{','.join(filter(None, some))}]")
+                yield from (record for record in whole if type(record) is dict)
+                continue
+            for number, line in enumerate(some, first):
+                if (line := line.strip(" \t,\ufeff")).startswith("{"):
+                    try:
+                        yield _loads(line)
+                    except ValueError:
+                        damaged.append(number)
 
     table = Table("JSON Lines", from_records(records()))
     if damaged and damaged[-1] == len(lines) - 1:

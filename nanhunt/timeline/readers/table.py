@@ -1,5 +1,6 @@
 """A log as it was written: named columns with gaps, in the order of the file."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,21 +54,37 @@ def joined(parts: list[Column]) -> Column:
 
 def from_records(records: Iterable[Mapping[str, Any]]) -> dict[str, Column]:
     """Nested keys are joined with a slash. A null is a gap."""
-    gathered: dict[str, tuple[list[int], list[Any]]] = {}
+    return _from_numbered(enumerate(records), "")
 
-    def add(row: int, record: Mapping[str, Any], prefix: str) -> None:
-        for key, cell in record.items():
-            if type(cell) is list and cell and not isinstance(cell[0], dict | list):
-                # A rate for each param group, or a value that was never unwrapped.
-                cell = cell[0] if len(cell) == 1 or "lr" in key else None
-            if type(cell) is dict:
-                add(row, cell, f"{prefix}{key}/")
-            elif cell is not None and type(cell) is not list:
-                if (lists := gathered.get(name := prefix + key)) is None:
-                    lists = gathered[name] = ([], [])
-                lists[0].append(row)
-                lists[1].append(cell)
 
-    for row, record in enumerate(records):
-        add(row, record, "")
-    return {name: column_of(*lists) for name, lists in gathered.items()}
+def _from_numbered(
+    records: Iterable[tuple[int, Mapping[str, Any]]], prefix: str
+) -> dict[str, Column]:
+    # A log has few kinds of record, and each kind is a plain table.
+    kinds: dict[tuple[str, ...], tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
+    for row, record in records:
+        rows, cells = kinds[tuple(record)]
+        rows.append(row)
+        cells.extend(record.values())
+    parts: dict[str, list[Column]] = defaultdict(list)
+    for keys, (rows, cells) in kinds.items():
+        for at, key in enumerate(keys):
+            for name, column in _unnested(prefix + key, rows, cells[at :: len(keys)]).items():
+                parts[name].append(column)
+    return {name: joined(each) for name, each in parts.items()}
+
+
+def _unnested(name: str, rows: list[int], cells: list[Any]) -> dict[str, Column]:
+    if not {dict, list, type(None)}.intersection(map(type, cells)):
+        return {name: column_of(rows, cells)}
+    nested, plain = [], {}
+    for row, cell in zip(rows, cells, strict=True):
+        # A rate for each param group, or a value that was never unwrapped.
+        if isinstance(cell, list) and cell and (len(cell) == 1 or "lr" in name):
+            cell = cell[0]
+        if isinstance(cell, dict):
+            nested.append((row, cell))
+        elif cell is not None and not isinstance(cell, list):
+            plain[row] = cell
+    own = {name: column_of(plain, list(plain.values()))} if plain else {}
+    return own | _from_numbered(nested, f"{name}/")
