@@ -16,7 +16,7 @@ def environment(**extra):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     foreign = ("NANHUNT_DIR", "GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY")
     base = {name: value for name, value in os.environ.items() if name not in foreign}
-    return base | {"PATH": path, "OMP_NUM_THREADS": "1"} | extra
+    return base | {"PATH": path, "OMP_NUM_THREADS": "1", "NANHUNT_DEBUG": "1"} | extra
 
 
 def run(folder, *words, timeout=300, **env):

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import sys
 
 import typer
@@ -60,12 +61,18 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="nanhunt")
-    except (NanhuntError, OSError) as error:
+    except Exception as error:
         from nanhunt.report.strict_json import print_json
         from nanhunt.report.terminal import notice
 
-        notice(str(error))
+        # Python's own status for an uncaught error is 1, which here means a finding.
+        message = str(error)
+        if not isinstance(error, NanhuntError | OSError):
+            if os.environ.get("NANHUNT_DEBUG"):
+                raise
+            message = f"unexpected {error!r}. Run again with NANHUNT_DEBUG=1 to see where."
+        notice(message)
         own_words = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
         if "--json" in own_words:
-            print_json({"error": str(error)})
+            print_json({"error": message})
         sys.exit(2)

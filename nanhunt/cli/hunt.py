@@ -28,8 +28,8 @@ def hunt(
     from nanhunt.hunt import engine
     from nanhunt.hunt import export as exporter
     from nanhunt.hunt.seeds import parse_seeds, sweep
-    from nanhunt.replay.engine import Request
     from nanhunt.replay.launch import scratch_folder
+    from nanhunt.replay.request import Request
     from nanhunt.report import hunt as report
     from nanhunt.report import outputs
     from nanhunt.report.bug_report import bug_report

@@ -36,8 +36,9 @@ def replay(
 ) -> None:
     """Replay a recorded run: find the onset, and the op that first went non-finite."""
     from nanhunt.hunt.own_experiment import parse_change, try_own
-    from nanhunt.replay.engine import Replay, Request
+    from nanhunt.replay.engine import Replay
     from nanhunt.replay.launch import scratch_folder
+    from nanhunt.replay.request import Request
     from nanhunt.report import outputs
     from nanhunt.report.hunt import outcome_document, print_experiment
     from nanhunt.report.replay import print_replay
@@ -48,12 +49,19 @@ def replay(
 
     if html:
         outputs.check_html(html)
-    request = Request(from_batch, to_batch, device, checkpoints, deadline(max_time), rank=rank)
+    request = Request(
+        from_batch,
+        to_batch,
+        device,
+        checkpoints,
+        deadline(max_time),
+        rank=rank,
+        skip=tuple(skip_batch or ()),
+    )
     change = parse_change(settings or [], skip_batch or [])
     recorded, outcome = find_run(store_folder(), run, seed), None
     with scratch_folder() as session, progress() as show:
         replayer = Replay(recorded, request, session, show, notice)
-        replayer.check_batches("--skip-batch", change.skip)
         found = replayer.diagnose()
         if change.label:
             outcome = try_own(found, replayer.restarts, request, change, session, show)

@@ -49,7 +49,7 @@ def report(
 
 def _of_run(run: "Run") -> Written:
     from nanhunt.hunt import engine, results
-    from nanhunt.replay.engine import Request
+    from nanhunt.replay.request import Request
     from nanhunt.report import timeline_words, verdict
     from nanhunt.report.html.of_diagnosis import diagnosis_page
     from nanhunt.report.html.of_log import log_page

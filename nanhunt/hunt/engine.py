@@ -14,8 +14,9 @@ from nanhunt.hunt.search import Findings, Search
 from nanhunt.replay import recording
 from nanhunt.replay.attempts import Progress
 from nanhunt.replay.diagnosis import Diagnosis
-from nanhunt.replay.engine import Replay, Request
+from nanhunt.replay.engine import Replay
 from nanhunt.replay.protection import View
+from nanhunt.replay.request import Request
 from nanhunt.replay.resuming import latest_checkpoint
 from nanhunt.runs.run import Run
 from nanhunt.runs.store import remove_run

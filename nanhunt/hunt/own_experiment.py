@@ -9,7 +9,7 @@ from nanhunt.hunt.lab import Lab
 from nanhunt.replay.attempts import Progress
 from nanhunt.replay.diagnosis import Diagnosis
 from nanhunt.replay.director import OutOfTime
-from nanhunt.replay.engine import Request
+from nanhunt.replay.request import Request
 from nanhunt.replay.restarts import Restarts
 from nanhunt.runs.frames import Document
 

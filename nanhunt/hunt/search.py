@@ -171,7 +171,7 @@ class Search:
 
     def _note_method(self) -> None:
         lab, notes = self._lab, self._findings.observations
-        if len(lab.found.tracks) < lab.track.process["world_size"]:
+        if lab.found.alone:
             notes.append(f"The experiments ran on rank {lab.track.process['rank']} alone.")
         if lab.start is None:
             notes.append("Only the seed route works here, so fewer experiments were run.")

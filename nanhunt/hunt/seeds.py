@@ -14,7 +14,7 @@ from nanhunt.hunt.search import Findings
 from nanhunt.replay.attempts import Progress
 from nanhunt.replay.diagnosis import Diagnosis
 from nanhunt.replay.director import OutOfTime
-from nanhunt.replay.engine import Request
+from nanhunt.replay.request import Request
 from nanhunt.replay.restarts import Restarts
 from nanhunt.replay.suspects import choose_tracks
 

@@ -18,51 +18,11 @@ from nanhunt.probe.census import Census, Held, parameters_of
 from nanhunt.probe.fetches import Fetch, Fetches, Loader
 from nanhunt.probe.gauges import Reading, is_plain, to_host
 from nanhunt.probe.latecomer import Latecomer
+from nanhunt.probe.listener import Arguments, Listener, given_data
 from nanhunt.probe.local_gradients import LocalGradients
 from nanhunt.probe.randomness import Randomness, States
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _AVERAGING_NODES = ("Loss", "Mean", "CrossEntropy")
-
-
-class Listener:
-    """The recorder and the player. Only the player steers."""
-
-    def opened(self, batch: Batch) -> None:
-        raise NotImplementedError
-
-    def closed(self, batch: Batch, *, last: bool) -> None:
-        raise NotImplementedError
-
-    def failed(self, error: Exception) -> None:
-        raise NotImplementedError
-
-    def exited(self, ending: dict[str, Any]) -> None:
-        pass
-
-    def supply(self, loader: Loader) -> tuple[Fetch, Any] | None:
-        return None
-
-    def fetched(self, loader: Loader, fetch: Fetch, value: Any) -> Any:
-        return value
-
-    def arguments(self, batch: Batch, arguments: Arguments) -> Arguments:
-        return arguments
-
-    def between_batches(self) -> None:
-        pass
-
-    def before_backward(self, batch: Batch, loss: torch.Tensor) -> None:
-        pass
-
-    def after_backward(self) -> None:
-        pass
-
-    def before_update(self, batch: Batch, number: int, optimizer: Optimizer) -> None:
-        pass
-
-    def after_update(self, optimizer: Optimizer) -> None:
-        pass
 
 
 class Loop:
@@ -402,10 +362,3 @@ class Loop:
         if before is not None and after is not None and after.shape == before.shape:
             batch.update = Reading([after.sub_(before), before], largest=False)
         self.listener.closed(batch, last=last)
-
-
-def given_data(arguments: Arguments) -> dict[int | str, torch.Tensor]:
-    """The arguments that are data, not the result of an earlier module."""
-    args, kwargs = arguments
-    named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
-    return {k: v for k, v in named if isinstance(v, torch.Tensor) and not v.requires_grad}

@@ -6,34 +6,32 @@ loaders train, and uses up what the script has fetched ahead. Then it loads the 
 
 import math
 import os
-import socket
-import sys
 import traceback
 from collections import deque
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from nanhunt.probe import conditions, packing, state
+from nanhunt.probe.activations import Activations
 from nanhunt.probe.batch import Batch
 from nanhunt.probe.brakes import Brakes
 from nanhunt.probe.changes import Changes
+from nanhunt.probe.channel import Channel, leave
 from nanhunt.probe.feed import Feed
 from nanhunt.probe.fetches import Fetch, Loader
-from nanhunt.probe.gauges import Fence, Reading
+from nanhunt.probe.gauges import Fence
 from nanhunt.probe.hooks import Hooks
 from nanhunt.probe.legs import Leg
-from nanhunt.probe.loop import Arguments, Listener, given_data
+from nanhunt.probe.listener import Arguments, Listener, given_data
 from nanhunt.probe.orders import Orders
 from nanhunt.probe.patching import wrap
 from nanhunt.probe.protect.redirect import written_at
 from nanhunt.probe.tracing.inquest import Inquest
 from nanhunt.probe.tracing.refetch import Refetcher
-from nanhunt.runs import frames
 from nanhunt.runs.frames import Document
 from nanhunt.runs.track import Track, read_frame
 
@@ -57,8 +55,7 @@ class Player(Listener):
         self._inquest: Inquest | None = None
         self._refetchers: dict[int, Refetcher] = {}
         self._fetched: list[tuple[Fetch, Any]] = []
-        self._modules: list[nn.Module] = []
-        self._activations: list[tuple[nn.Module, Reading]] = []
+        self._activations = Activations(hooks)
         self._saves: deque[str] = deque()
         if orders.endless:
             wrap(DataLoader, "__len__", lambda length, it: max(length(it), _ENDLESS_LENGTH))
@@ -89,7 +86,9 @@ class Player(Listener):
         detailed = leg.detail_from is not None and number >= leg.detail_from
         batch.thorough = detailed or number % 8 == 7
         compiled = self._track.process.get("compiled") and number not in leg.trace
-        self._hooks.around_module = self._around_module if detailed and not compiled else None
+        self._hooks.around_module = (
+            self._activations.around_module if detailed and not compiled else None
+        )
         if number in leg.trace or (leg.until_exit and number - 1 in leg.trace):
             self._trace(number)
 
@@ -107,20 +106,20 @@ class Player(Listener):
         if self._changes.unapplied:
             row["unapplied"] = True
         if self._leg.detail_from is not None and batch.number >= self._leg.detail_from:
-            row |= self._largest_activation() | {"layers": batch.layers(self._layers)}
+            row |= self._activations.take_largest() | {"layers": batch.layers(self._layers)}
         if self._inquest and batch.number == self._leg.trace[-1]:
             row["trace"] = self._inquest.conclude(batch, self._refetchers, last=last)
             self._inquest = None
         elif self._inquest and math.isfinite(row["loss"] or 0):
             self._inquest.mark_healthy(batch.number)
-        self._obey(self._ask({"row": row, "last": last}))
+        self._obey(self._channel.ask({"row": row, "last": last}))
 
     def failed(self, error: Exception) -> None:
         if self._channel is None:
             traceback.print_exception(error)
         else:
-            self._send({"fault": f"{type(error).__name__}: {error}".splitlines()[0]})
-        _leave()
+            self._channel.send({"fault": f"{type(error).__name__}: {error}".splitlines()[0]})
+        leave()
 
     def exited(self, ending: dict[str, Any]) -> None:
         if self._inquest and self._leg.until_exit and (batch := self._loop.batch):
@@ -129,7 +128,7 @@ class Player(Listener):
                 origin |= {"batch": batch.number - 1, "phase": "between"}
             ending = ending | {"trace": trace}
         if self._channel is not None:
-            self._send({"ending": ending})
+            self._channel.send({"ending": ending})
 
     def saved(self, path: str) -> None:
         """Experiments may save thousands of checkpoints: empty the old copies in scratch."""
@@ -211,30 +210,19 @@ class Player(Listener):
 
     def _connect(self) -> None:
         assert self._orders.director is not None
-        connection = socket.socket(socket.AF_UNIX)
-        connection.connect(self._orders.director)
-        self._channel = connection.makefile("rwb")
+        self._channel = Channel(self._orders.director)
         self._layers = self._loop.layer_positions()
         self._obey(
-            self._ask({"track": self._track.name, "process": conditions.describe(self._loop)})
+            self._channel.ask(
+                {"track": self._track.name, "process": conditions.describe(self._loop)}
+            )
         )
-
-    def _send(self, message: Document) -> None:
-        try:
-            self._channel.write(frames.encode(message))
-            self._channel.flush()
-        except OSError:
-            _leave()
-
-    def _ask(self, message: Document) -> Document:
-        self._send(message)
-        return frames.decode(self._channel.read) or _leave()
 
     def _obey(self, order: Document) -> None:
         while "stash" in order:
             path = Path(order["stash"], f"{self._track.name}.safetensors")
             state.Snapshot(self._loop.census, gradients=True).write(path)
-            order = self._ask({"stashed": True})
+            order = self._channel.ask({"stashed": True})
         if order.get("idle"):
             self._hooks.stop()
         elif "leg" in order:
@@ -263,40 +251,12 @@ class Player(Listener):
         loop = self._loop
         starting = self._inquest is None
         if self._inquest is None:
-            self._inquest = Inquest(self._hooks, self._modules, operands=self._leg.keep_operands)
+            self._inquest = Inquest(
+                self._hooks, self._activations.running, operands=self._leg.keep_operands
+            )
         self._inquest.begin_batch(number)
         for fetch, value in self._fetched if starting else []:
             self._inquest.arrive(value, fetch)
         for position, loader in enumerate(loop.fetches.loaders):
             if (iterator := loader.iterator()) is not None:
                 self._refetchers[position] = Refetcher(iterator, loop.randomness, self._track)
-
-    def _around_module(self, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        self._modules.append(module)
-        try:
-            output = call(module, *args, **kwargs)
-        finally:
-            self._modules.pop()
-        if torch.is_grad_enabled() and not self._hooks.in_backward:
-            self._hooks.tell(self._measure_output, module, output)
-        return output
-
-    def _measure_output(self, module: nn.Module, output: Any) -> None:
-        # Only what carries a gradient: masks are huge on purpose.
-        tensors = [t.detach() for t in packing.tensors_in(output) if t.requires_grad and t.dim()]
-        self._activations.append((module, Reading(tensors[:4])))
-
-    def _largest_activation(self) -> Document:
-        sizes = [(top, module) for module, each in self._activations for _, top in each.sizes()]
-        self._activations = []
-        if not sizes:
-            return {}
-        broken = next((pair for pair in sizes if not math.isfinite(pair[0])), None)
-        top, module = broken or max(sizes, key=lambda pair: pair[0])
-        return {"activation_max": top, "activation_module": self._loop.census.name_of(module)}
-
-
-def _leave() -> Any:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(1)

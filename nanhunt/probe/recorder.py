@@ -15,7 +15,8 @@ from nanhunt.probe.batch import Batch
 from nanhunt.probe.batch_files import BatchFiles, write_whole
 from nanhunt.probe.gauges import Fence
 from nanhunt.probe.guard import Guard
-from nanhunt.probe.loop import Listener, Loop
+from nanhunt.probe.listener import Listener
+from nanhunt.probe.loop import Loop
 from nanhunt.probe.orders import Orders
 from nanhunt.probe.retention import AFTERMATH, Retention, Stored
 from nanhunt.probe.snapshots import EARLY_BATCHES, Snapshots
@@ -148,7 +149,7 @@ class Recorder(Listener):
         if watch.dead_for(batch.number) <= AFTERMATH:
             self._batches.add(batch, urgent=watch.is_alert(batch.number))
         write_whole(self._log, (dumps(row) + "\n").encode())
-        if self._orders.stop_when_dead and watch.dead_for(batch.number) > 2 * AFTERMATH:
+        if self._orders.stop_when_dead and watch.is_dead_beyond_doubt(row):
             self._describe(cut_short=True, compiled=internals.has_compiled())
             sys.stdout.flush()
             os.killpg(0, signal.SIGKILL)

@@ -4,6 +4,7 @@ import os
 import random
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -67,7 +68,10 @@ def foreign_engine() -> str | None:
 
 def source_files() -> list[str]:
     files = (vars(m).get("__file__") for m in list(sys.modules.values()) if type(m) is ModuleType)
-    return sorted({os.path.abspath(f) for f in files if isinstance(f, str) and is_users(f)})
+    paths = {os.path.abspath(f) for f in files if isinstance(f, str) and is_users(f)}
+    # torch generates modules in the temporary folder.
+    temporary, own = tempfile.gettempdir() + os.sep, (os.getcwd(), os.path.abspath(sys.path[0]))
+    return sorted(path for path in paths if path.startswith(own) or not path.startswith(temporary))
 
 
 @dataclass

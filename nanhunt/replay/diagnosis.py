@@ -1,5 +1,6 @@
 """What a replay found."""
 
+import signal
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from nanhunt.replay.layers import LayerGradient
 from nanhunt.runs.frames import Document
 from nanhunt.runs.run import Run
 from nanhunt.runs.track import Track
+
+_INTERRUPTIONS = [128 + s for s in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL, signal.SIGHUP)]
 
 
 @dataclass
@@ -44,6 +47,16 @@ class Diagnosis:
     @property
     def onset_rank(self) -> int | None:
         return self.origin_rank if self.onset == self.failing else self.suspect_rank
+
+    @property
+    def alone(self) -> bool:
+        """One rank, without the rest of its job."""
+        return len(self.tracks) < int(self.track.process["world_size"])
+
+    @property
+    def crashed(self) -> bool:
+        by_itself = self.run.manifest["exit_status"] not in (0, None, *_INTERRUPTIONS)
+        return by_itself and not self.stopped_by_guard
 
     @property
     def stopped_by_guard(self) -> bool:

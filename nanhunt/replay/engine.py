@@ -1,45 +1,26 @@
-"""Bracket the trouble in the log, replay it by the best route, and settle the verdict."""
+"""Replay a recorded run by the best route that there is."""
 
-import re
-import shlex
-import signal
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from nanhunt.errors import NanhuntError
 from nanhunt.replay import jobs, remarks
 from nanhunt.replay.attempts import Attempt, Progress, Window
+from nanhunt.replay.bracket import choose_window
 from nanhunt.replay.diagnosis import Diagnosis
 from nanhunt.replay.director import Director, OutOfTime
 from nanhunt.replay.layers import gradients_at
 from nanhunt.replay.recording import require_batches
+from nanhunt.replay.request import Request
 from nanhunt.replay.restarts import Restart, Restarts
 from nanhunt.replay.resuming import latest_checkpoint
+from nanhunt.replay.settling import may_have_seen_nan, settle
 from nanhunt.replay.suspects import choose_tracks
 from nanhunt.runs.run import Run
 from nanhunt.runs.track import Track
-from nanhunt.timeline.harm import onset_before
 from nanhunt.units import duration
 
 _LONGEST_SEED_ROUTE = 600
-_BATCHES_PAST_DIVERGENCE = 12
-_HEALTHY_BATCHES = 8
-_NUMERIC_WORDS = re.compile(
-    r"(?i)(?<![a-z])(nans?|infs?)(?![a-z])|finit|diverg|FloatingPoint|Assertion"
-)
-_INTERRUPTIONS = [128 + s for s in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL, signal.SIGHUP)]
-
-
-@dataclass(frozen=True)
-class Request:
-    from_batch: int | None = None
-    to_batch: int | None = None
-    device: str | None = None
-    checkpoints: Path | None = None
-    deadline: float | None = None
-    keep_operands: bool = False
-    rank: int | None = None
 
 
 class Replay:
@@ -58,24 +39,24 @@ class Replay:
         self._tracks = jobs.ranks_to_play(run, self._job, request.rank)
         self._found = Diagnosis(run, self._tracks, harm.verdict, harm.onset, harm.failing)
         self._found.suspect_rank = self._job[0].process["rank"]
-        self._check_request()
+        request.check(self._tracks[0])
         self.restarts = Restarts(self._tracks, session, request.checkpoints)
         self._director = Director(
             run, self._tracks, session, device=request.device, deadline=request.deadline
         )
-        self._crashed = run.manifest["exit_status"] not in (0, None, *_INTERRUPTIONS)
-        self._crashed &= not self._found.stopped_by_guard
 
     def diagnose(self) -> Diagnosis:
         found, track = self._found, self._tracks[0]
         found.notes += remarks.on_recording(track, self._run.manifest)
-        window = self._window()
+        window = choose_window(found, self._request, self.restarts)
         try:
             if reason := jobs.obstacle(self._tracks) or self._replay(window):
                 found.attempt = None
                 found.notes.append(f"This diagnosis comes from the recorded log alone: {reason}")
             else:
-                self._settle(window)
+                settle(found, window, self._request.to_batch)
+                if found.alone:
+                    found.notes.append(jobs.on_rank_alone(found, self._job[0]))
         except (OutOfTime, KeyboardInterrupt):
             found.verdict = "inconclusive"
             found.notes.append("The replay was stopped before it had finished.")
@@ -90,68 +71,12 @@ class Replay:
             found.notes += remarks.on_healthy_run(track)
         return found
 
-    def check_batches(self, flag: str, batches: Iterable[int | None]) -> None:
-        last = len(self._tracks[0].rows) - 1
-        for batch in batches:
-            if batch is not None and not 0 <= batch <= last:
-                raise NanhuntError(
-                    f"{flag} {batch} is out of range: run {self._run.name} has batches 0 to {last}."
-                )
-
     def _shards(self) -> list[Track]:
         return self._job if self._job[0].process["sharded"] else []
 
-    def _check_request(self) -> None:
-        request = self._request
-        self.check_batches("--from-batch", [request.from_batch])
-        self.check_batches("--to-batch", [request.to_batch])
-        if request.to_batch is not None and (request.from_batch or 0) > request.to_batch:
-            raise NanhuntError("--from-batch lies after --to-batch. Swap them, or leave one out.")
-        kind, _, index = (request.device or "cpu").partition(":")
-        if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
-            raise NanhuntError(f"--device {request.device} is unknown. Use cpu, cuda or cuda:N.")
-
-    def _window(self) -> Window:
-        found, request, rows = self._found, self._request, self._tracks[0].rows
-        onset, failing, last = found.onset, found.failing, len(rows) - 1
-        # A script that gave up may have seen a NaN that never reached the log.
-        if failing is None and (self._crashed or rows[-1].get("partial")):
-            failing, onset = last, onset if onset is not None else onset_before(rows, last)
-        if failing is not None:
-            last = failing
-        elif onset is not None:
-            last = min(last, onset + _BATCHES_PAST_DIVERGENCE)
-        else:
-            # A run that was killed may have logged a few batches more than it stored.
-            last = min(last, max(self._tracks[0].kept, default=last))
-        if request.to_batch is not None and (request.to_batch < last or failing is None):
-            last, failing = request.to_batch, None
-        first = request.from_batch
-        if first is None:
-            first = max(min(last - _HEALTHY_BATCHES if onset is None else onset - 1, last), 0)
-            # The state is sampled, so it may have been spoiled before the log shows it.
-            while (
-                failing is not None
-                and first
-                and rows[failing].get("spoiled")
-                and "spoiled" not in rows[first]
-            ):
-                first -= 1
-            if first and not self.restarts.before(first, through=last):
-                # The onset may lie too far back to jump to; the log has it all the same.
-                later = self.restarts.before(max(last - 1, 0), through=last)
-                first = max(later.batch, first) if later else first
-        elif found.onset is not None and first > found.onset:
-            found.notes.append(
-                f"The trouble began earlier than --from-batch {first}: at batch {found.onset}."
-            )
-        if failing is None and request.to_batch is None:
-            last = max(last, first)
-        return Window(min(first, last), last, onset, failing)
-
     def _replay(self, window: Window) -> str | None:
         """Leave the better route's attempt in the diagnosis. For a job, say why there is none."""
-        found, request, alone = self._found, self._request, self._director.alone
+        found, request, alone = self._found, self._request, self._found.alone
         seed_only = request.from_batch == 0
         # One batch earlier where that is possible, as the healthy one to compare a trace with.
         latest = min(window.first, max((window.failing or window.first + 1) - 1, 0))
@@ -193,18 +118,12 @@ class Replay:
             again = replace(window, last=best.failing or 0, failing=best.failing)
             retraced = self._play(best.restart, replace(again, first=min(again.first, again.last)))
             best.traces, found.attempt = retraced.traces, best
-        elif best.failing is None and self._gave_up_between_epochs(window):
-            self._play(None, replace(window, until_exit=True))
+        elif best.failing is None and window.failing == len(found.track.rows) - 1:
+            # It may have given up after its epoch, which only its own loader ends there.
+            suspect = may_have_seen_nan(found) and not alone
+            if suspect and self._seed_is_affordable(window, only=False):
+                self._play(None, replace(window, until_exit=True))
         return None
-
-    def _gave_up_between_epochs(self, window: Window) -> bool:
-        """Only the script's own loader ends the epoch there, so this needs the seed route."""
-        track = self._tracks[0]
-        ending = track.process.get("ending") or {}
-        numeric = not ending or _NUMERIC_WORDS.search(f"{ending['error']} {ending['message']}")
-        at_the_end = self._crashed and window.failing == len(track.rows) - 1
-        possible = at_the_end and numeric and not self._director.alone
-        return bool(possible) and self._seed_is_affordable(window, only=False)
 
     def _play(
         self, restart: Restart | None, window: Window, *, stop_early: bool = False
@@ -236,67 +155,6 @@ class Replay:
             raise NanhuntError(f"no restart point is kept for batch {window.first}. {advice}")
         self._found.notes.append(advice)
         return False
-
-    def _settle(self, window: Window) -> None:
-        found, attempt = self._found, self._found.attempt
-        assert attempt is not None
-        self._adopt_trace(attempt)
-        if self._director.alone:
-            found.notes.append(jobs.on_rank_alone(found, self._job[0]))
-        if found.stopped_by_guard:
-            return
-        if found.origin and attempt.failing is not None:
-            found.verdict, found.failing = "non_finite", attempt.failing
-            found.onset = min(window.onset or 0, attempt.failing)
-        elif found.verdict == "healthy" and self._crashed and window.failing is not None:
-            raise NanhuntError(self._no_numeric_fault())
-        stopped_early = window.last < (found.failing or found.onset or len(found.track.rows) - 1)
-        if stopped_early and self._request.to_batch is not None:
-            seen = found.onset is not None and found.onset <= window.last
-            found.verdict, found.onset = "inconclusive", found.onset if seen else None
-            found.failing = None
-            found.notes.append(f"The replay stopped at batch {window.last}, as --to-batch asked.")
-        elif found.verdict == "healthy" and self._is_unfinished():
-            found.verdict = "inconclusive"
-        elif found.onset is not None and attempt.mismatch and attempt.failing is None:
-            rows = attempt.rows
-            clean = onset_before([*rows, rows[-1]], len(rows)) == rows[-1]["batch"]
-            if attempt.mismatch.batch >= found.onset and clean and not self._director.alone:
-                found.verdict = "not_reproduced"
-
-    def _is_unfinished(self) -> bool:
-        """Whether nanhunt, not the script, is why the log ends where it does."""
-        manifest = self._run.manifest
-        cut_off = manifest["protected"] and manifest["exit_status"] == 128 + signal.SIGINT
-        return bool(cut_off or self._tracks[0].process.get("stopped"))
-
-    def _adopt_trace(self, attempt: Attempt) -> None:
-        """Of a job's ranks, the one in which the value was born, not one that it was sent to."""
-        traced = [(t, track) for t, track in zip(attempt.traces, self._tracks, strict=False)]
-        born = [pair for pair in traced if pair[0]["origin"]]
-        if born:
-            phases = ["initial", "input", "forward", "backward", "optimizer", "between"]
-            trace, track = min(
-                born,
-                key=lambda pair: (
-                    pair[0]["origin"]["kind"] == "untraced",
-                    phases.index(pair[0]["origin"]["phase"]),
-                ),
-            )
-            self._found.trace = trace | {"rank": track.process["rank"]}
-            # Otherwise the trouble began earlier, perhaps on another rank.
-            if self._found.onset == self._found.failing:
-                self._found.tracks = [track, *(each for each in self._tracks if each is not track)]
-
-    def _no_numeric_fault(self) -> str:
-        track, manifest = self._tracks[0], self._run.manifest
-        ending = track.process.get("ending") or {}
-        error = f" ({ending['error']}: {ending['message']})" if ending else ""
-        return (
-            f"`{shlex.join(manifest['command'])}` failed with status {manifest['exit_status']}"
-            f"{error} at batch {len(track.rows) - 1}, with no numeric fault: its loss, gradients "
-            "and weights were sound. Its own output says why it failed."
-        )
 
     def _checkpoint_before(self, onset: int) -> Path | None:
         attempt = self._found.attempt

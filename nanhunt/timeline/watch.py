@@ -11,6 +11,7 @@ _WARM_UP = 4
 _SUSPICIOUS_RISE = 8
 _CALM_AGAIN = 64
 _DETAIL_BATCHES = 32
+_HOPELESS = 256
 
 
 def is_finite(value: float | None) -> bool:
@@ -27,6 +28,7 @@ class Watch:
         self._alarm: int | None = None
         self._last_bad = -_CALM_AGAIN
         self._broken_since: int | None = None
+        self._broken_at = 0.0
 
     def see(self, row: Document) -> list[str]:
         """The reasons, if any, to pin what precedes this batch."""
@@ -38,7 +40,7 @@ class Watch:
         if not (lost or self.spoiled):
             self._broken_since = None
         elif self._broken_since is None:
-            self._broken_since = batch
+            self._broken_since, self._broken_at = batch, row["time"]
             reasons.append("failure")
         measured = norm is not None and math.isfinite(norm)
         if self._broken_since is not None or (measured and norm > _SUSPICIOUS_RISE * self._usual):
@@ -57,6 +59,13 @@ class Watch:
 
     def wants_detail(self, batch: int) -> bool:
         return self._alarm is not None and batch - self._alarm <= _DETAIL_BATCHES
+
+    def is_dead_beyond_doubt(self, row: Document) -> bool:
+        """Spoiled state never heals; a loss that is lost might, so it gets longer."""
+        if self._broken_since is None:
+            return False
+        batches, seconds = row["batch"] - self._broken_since, row["time"] - self._broken_at
+        return batches > _HOPELESS or (self.spoiled and batches > _HISTORY // 4 and seconds > 60)
 
     def dead_for(self, batch: int) -> int:
         """For how many batches the state has been non-finite without a break."""
