@@ -2,7 +2,7 @@
 
 Whole processes, warm cache, taking turns; the median of each is reported. CPU time includes forked
 workers, and memory is the largest process's peak. Linux only; needs 11 GiB of disk and of page
-cache, and about three minutes.
+cache, and three to four minutes.
 
     python benchmarks/audit_speed.py [formats] [size] [tensors] [cache] [--repeats N]
 """
@@ -117,7 +117,8 @@ def tensors(files: Sequence[Path], repeats: int) -> None:
     for count in (10_000, 100_000):
         write(files, "float32", count, 1024)
         for file in files:
-            compare(f"{count:,} tensors {file.suffix}", file, ["audit"], repeats)
+            runs = repeats if count < 100_000 else 1  # long enough to be steady
+            compare(f"{count:,} tensors {file.suffix}", file, ["audit"], runs)
 
 
 def cache(files: Sequence[Path], repeats: int) -> None:

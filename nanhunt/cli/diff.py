@@ -1,6 +1,5 @@
 """`nanhunt diff`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,19 +8,20 @@ from nanhunt.cli.audit import prepare_to_scan
 
 
 def diff(
-    a: Annotated[Path, typer.Argument(help="A checkpoint.")],
-    b: Annotated[Path, typer.Argument(help="Another, in any format.")],
+    a: Annotated[str, typer.Argument(help="A checkpoint, or its URL.")],
+    b: Annotated[str, typer.Argument(help="Another, in any format.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say which tensors of two checkpoints differ, and by how much."""
     prepare_to_scan()
     from nanhunt.audit.difference import run_diff
+    from nanhunt.checkpoints.locations import locate
     from nanhunt.report.diff import diff_json, print_diff
     from nanhunt.report.strict_json import print_json
     from nanhunt.report.terminal import progress
 
     with progress() as show:
-        result = run_diff(a, b, show)
+        result = run_diff(locate(a), locate(b), show)
     if as_json:
         print_json(diff_json(result))
     else:
