@@ -12,6 +12,7 @@ from nanhunt.audit import AuditedCheckpoint, AuditResult, Finding
 from nanhunt.audit.engine import bracket
 from nanhunt.audit.parameters import bare
 from nanhunt.audit.settings import RULES
+from nanhunt.checkpoints.locations import Url, common_folder
 from nanhunt.report.terminal import Page
 from nanhunt.units import count
 
@@ -187,10 +188,16 @@ def _print_next(page: Page, result: AuditResult, series: list[AuditedCheckpoint]
         f.rule in _NUMERIC and f.severity == "error" and f.checkpoint in own
         for f in result.findings
     ):
-        paths = [str(one.path) for one in series]
-        folder = _common(paths) if len(paths) > 1 else str(series[0].path.parent)
+        paths = [one.path for one in series]
+        folder = common_folder(paths) if len(paths) > 1 else paths[0].parent
+        if isinstance(folder, Url):  # a hunt can neither hide nor protect what is in a store
+            page.heading(
+                "Next, copy them to a local DIR, and have COMMAND load and save only there:"
+            )
+            page.verbatim("nanhunt hunt --checkpoints DIR -- COMMAND")
+            return
         page.heading("Next, with your training command in place of COMMAND:")
-        page.verbatim(f"nanhunt hunt --checkpoints {_word(folder or '.')} -- COMMAND")
+        page.verbatim(f"nanhunt hunt --checkpoints {_word(str(folder))} -- COMMAND")
         page.say("Or, if the run was recorded:")
         page.verbatim("nanhunt replay")
         return
@@ -205,8 +212,3 @@ def _print_next(page: Page, result: AuditResult, series: list[AuditedCheckpoint]
 
 def _word(path: str) -> str:
     return shlex.quote(f"./{path}" if path.startswith("-") else path)
-
-
-def _common(paths: list[str]) -> str:
-    mixed = len({os.path.isabs(path) for path in paths}) > 1
-    return os.path.commonpath([os.path.abspath(path) for path in paths] if mixed else paths)
