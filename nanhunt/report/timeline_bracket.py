@@ -1,11 +1,11 @@
 """What a log beside the checkpoints adds to their audit."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nanhunt.audit import AuditedCheckpoint, AuditResult
 from nanhunt.audit.settings import RULES
+from nanhunt.checkpoints.locations import common_folder
 
 if TYPE_CHECKING:
     from nanhunt.timeline.result import Timeline
@@ -20,8 +20,7 @@ def main_series(result: AuditResult) -> list[AuditedCheckpoint]:
 
 
 def folder_of(series: list[AuditedCheckpoint]) -> Path:
-    folder = os.path.commonpath([os.path.abspath(one.path.parent) for one in series])
-    return Path(folder if series[0].path.is_absolute() else os.path.relpath(folder))
+    return common_folder([one.path.parent for one in series])
 
 
 def is_numeric(result: AuditResult) -> bool:
@@ -53,9 +52,9 @@ def last_before(result: AuditResult, log: "Timeline") -> Path | None:
 
 
 def came_too_late(result: AuditResult, log: "Timeline") -> bool:
-    """Whether the checkpoint that passes for the last healthy one was saved after the onset."""
+    """Whether the checkpoint that passes for the last healthy one may hold the trouble."""
     step = next((one.step for one in result.checkpoints if one.path == result.last_healthy), None)
-    return step is not None and log.onset is not None and step > log.onset.batch
+    return step is not None and log.onset is not None and step >= log.onset.earliest
 
 
 def narrowing(result: AuditResult, log: "Timeline") -> str:
@@ -68,7 +67,7 @@ def narrowing(result: AuditResult, log: "Timeline") -> str:
     if came_too_late(result, log):
         earlier = last_before(result, log)
         choice = f"{earlier} is the last from before it" if earlier else "none is from before it"
-        text += f". So {result.last_healthy} was saved after the trouble began, and {choice}"
+        text += f". So {result.last_healthy} may hold the trouble already, and {choice}"
     return f"{text}."
 
 

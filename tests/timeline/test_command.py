@@ -180,4 +180,4 @@ def test_audit_narrows_its_bracket_with_a_log_that_fits(hunted, tmp_path):
     assert log_of((step - 20, *rest) for step, *rest in story()[20:]) is None
     log_of((step - 6, *rest) for step, *rest in story()[6:])
     text = " ".join(nanhunt(tmp_path, "audit", "ckpts").stdout.split())
-    assert "step_36.pt was saved after the trouble began, and ckpts/step_32.pt is the last" in text
+    assert "step_36.pt may hold the trouble already, and ckpts/step_32.pt is the last" in text

@@ -51,6 +51,7 @@ TABLES = {
     "blank rows": CSV.replace("\n", "\n\n,,\n"),
     "title": "Loss of run 7, second try\nlr=0.05\n\n" + CSV,
     "title in a row of cells": "Training loss,,\n,,\n" + CSV,
+    "units": CSV.replace("m\n", "m\n-,nats,L2\n"),
     "excel's separator line": "sep=;\n" + GERMAN,
     "commented header": "# " + CSV.replace(",", " "),
     "trailing separators": CSV.replace("\n", ",\n"),
@@ -105,7 +106,9 @@ CONSOLES = {
     "spaces": lines("step {s} loss {l:.4g} gnorm {g:.4g}", ROWS),
     "brackets": lines("Epoch [1/5], Step [{s}/600], Loss: {l:.4f}, grad_norm: {g:.4f}", ROWS),
     "a field a line": lines("[step={s}/900]\n  optim/total_grad_norm={g}\n  train/loss={l}", ROWS),
-    "units": lines("step {s:5d} | dt: 31.2ms loss: {l:.6f} | norm: {g:.4f} | tok/sec: 1,200", ROWS),
+    "a unit before a name": lines(
+        "step {s:5d} | dt: 31.2ms loss: {l:.6f} | norm: {g:.4f} | tok/sec: 1,200", ROWS
+    ),
     "dicts": lines("{{'loss': '{l:.4g}', 'grad_norm': '{g:.4g}', 'epoch': '0.{s:03d}'}}", ROWS),
     "tqdm": lines("\rEpoch 0:  10%|#  | {s}/300 [00:01<00:10, 25.1it/s, loss={l}, gn={g}]", ROWS),
     "mmengine": lines(

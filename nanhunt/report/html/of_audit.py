@@ -1,11 +1,13 @@
 """The page for a series of checkpoints, with the curves of the log beside them if there is one."""
 
 import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nanhunt.audit import AuditedCheckpoint, AuditResult, Finding
+from nanhunt.checkpoints.locations import Url
 from nanhunt.report import audit as audit_words
 from nanhunt.report.html.charts import Mark, Panel
 from nanhunt.report.html.content import Content, Grid, answers
@@ -34,7 +36,7 @@ _MOST_FINDINGS, _MOST_OF_ONE, _MOST_CHECKPOINTS, _MOST_COLUMNS = 400, 12, 2000, 
 
 def audit_page(result: AuditResult, log: Timeline | None) -> bytes:
     series, findings = main_series(result), audit_words.by_checkpoint(result)
-    folder = str(folder_of(series))
+    folder = folder_of(series)
     first = findings.get(result.first_bad, []) if result.first_bad else []
     worst = next((finding for finding in first if finding.tensor), first[0] if first else None)
     where = f"In {worst.checkpoint}, {audit_words.shortened(worst.message)}." if worst else None
@@ -80,14 +82,16 @@ def _between(result: AuditResult, series: list[AuditedCheckpoint]) -> str | None
     return f"By step {bad}." if good is None else f"After step {good}, and by step {bad}."
 
 
-def _next_step(result: AuditResult, folder: str, log: Timeline | None) -> tuple[str, str] | None:
+def _next_step(result: AuditResult, folder: Path, log: Timeline | None) -> tuple[str, str] | None:
     if result.first_bad is None:
         return None
     start = last_before(result, log) if log and came_too_late(result, log) else result.last_healthy
     resume = f"Resume from {start}. " if start else ""
-    word = shlex.quote(f"./{folder}" if folder.startswith("-") else folder)
+    word = shlex.quote(f"./{folder}" if str(folder).startswith("-") else str(folder))
     if not is_numeric(result):
         return f"{resume}To check the files in full:", f"nanhunt audit --verify {word}"
+    if isinstance(folder, Url):
+        resume, word = f"{resume}Copy the checkpoints to a local DIR. ", "DIR"
     advice = f"{resume}To find the cause, with your training command in place of COMMAND:"
     return advice, f"nanhunt hunt --checkpoints {word} -- COMMAND"
 
