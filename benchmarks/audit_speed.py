@@ -86,6 +86,7 @@ def write(paths: Sequence[Path], dtype: str, count: int, size: int) -> None:
 
 
 def compare(label: str, path: Path, programs: Sequence[str], repeats: int) -> None:
+    run(*PROGRAMS["hash"], path)  # the first read after a write is slower, whoever makes it
     rounds = [{name: run(*PROGRAMS[name], path) for name in programs} for _ in range(repeats)]
     path.unlink()
     costs = {
