@@ -43,19 +43,16 @@ def logs(rows: int) -> Iterator[tuple[str, pandas.DataFrame, str, str]]:
     yield "blows up, two sparse rows a step", sparse.assign(step=steps // 2), ",", "."
 
 
-def seconds(command: list[str], repeats: int) -> tuple[float, str]:
-    times = []
-    for _ in range(repeats):
-        began = time.perf_counter()
-        output = subprocess.run(command, capture_output=True, text=True).stdout
-        times.append(time.perf_counter() - began)
-    return min(times), output
+def seconds(command: list[str]) -> float:
+    began = time.perf_counter()
+    subprocess.run(command, capture_output=True)
+    return time.perf_counter() - began
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     print(f"{'log':38}{'read_csv':>9}{'timeline':>10}{'ratio':>7}  verdict")
     with tempfile.TemporaryDirectory() as folder:
@@ -64,8 +61,10 @@ def main() -> None:
             table.to_csv(path, sep=separator, decimal=decimal, index=False, na_rep="nan")
             reading = [sys.executable, "-c", BASELINE, path, separator, decimal]
             timeline = [sys.executable, "-m", "nanhunt", "timeline", path]
-            baseline, own = (seconds(each, options.repeats)[0] for each in (reading, timeline))
-            found = json.loads(seconds([*timeline, "--json"], 1)[1])
+            # In turns, so that other load on the machine falls on both alike.
+            times = [(seconds(reading), seconds(timeline)) for _ in range(options.repeats)]
+            baseline, own = np.min(times, axis=0)
+            found = json.loads(subprocess.run([*timeline, "--json"], capture_output=True).stdout)
             verdict = f"{found['verdict']}, onset {found['onset'] and found['onset']['batch']}"
             print(f"{name:38}{baseline:8.2f}s{own:9.2f}s{own / baseline:7.2f}  {verdict}")
 
