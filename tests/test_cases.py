@@ -17,8 +17,13 @@ LEFT_TO_THE_BENCHMARK = {
     "warmup_overshoot",
     "where_branch",
 }
-ROUTES = {"vae_annealed": "seed", "hf_trainer_empty_answer": "jump", "silent_clip": "jump"}
-ROUTES |= dict.fromkeys(["accelerate_accumulation", "lightning_bce_clamp", "ema_half"], "jump")
+ROUTES = {
+    "vae_annealed": "seed",
+    "ema_half": "seed",
+    "hf_trainer_empty_answer": "jump",
+    "silent_clip": "jump",
+}
+ROUTES |= dict.fromkeys(["accelerate_accumulation", "lightning_bce_clamp", "numpy_log"], "jump")
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in LEFT_TO_THE_BENCHMARK])

@@ -4,6 +4,7 @@ import socket
 import subprocess
 
 import pytest
+import torch
 
 from nanhunt.runs.store import find_run
 from tests.support import answer, copy_case, environment, nanhunt, run
@@ -86,6 +87,7 @@ PRINT_NORM = (
 )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 needs an accelerator there")
 def test_fsdp_logs_global_norms_and_locates_the_origin(tmp_path):
     script = edited_case(tmp_path, FSDP, PRINT_NORM)
     recorded = nanhunt(tmp_path, "record", "--", *TORCHRUN, script)

@@ -123,7 +123,7 @@ class Batch:
     carried: Reading | None = None
     clip: tuple[str, float] | None = None
     mistakes: set[str] = field(default_factory=set)
-    outputs: list[Reading] = field(default_factory=list)
+    outputs: list[Reading | float] = field(default_factory=list)
     weights_before: torch.Tensor | None = None
     update: Reading | None = None
     state: StateReading | None = None
@@ -150,7 +150,11 @@ class Batch:
         samples = [index for fetch in used for index in fetch.indices or []]
         scale = None if self.scale is None else self.scale.item()
         overflowed = scale is not None and not math.isfinite(norm or 0)
-        outputs = [sizes for reading in self.outputs for sizes in reading.sizes()]
+        outputs = [
+            sizes
+            for each in self.outputs
+            for sizes in ([(each, each)] if isinstance(each, float) else each.sizes())
+        ]
         groups = [group for groups in self.settings.values() for group in groups]
         row = {
             "batch": self.number,

@@ -51,6 +51,8 @@ class Loader:
         self.waiting: list[Fetch] = []
         self.iterator: Any = lambda: None
         self.site: int | None = None
+        # Whether fetching has been seen to draw random numbers.
+        self.draws = False
         self.lookahead = 0
         self.per_batch = 1
 

@@ -59,11 +59,8 @@ class Reading:
         groups: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = {}
         small: dict[int, torch.Tensor] = {}
         for position, tensor in enumerate(tensors):
-            if tensor.is_cpu and tensor.dtype in _DOTTABLE and is_plain(tensor):
-                if tensor.dtype is torch.float32 and 0 < tensor.numel() <= _SMALL:
-                    small[position] = tensor
-                else:
-                    self._sizes[position] = _on_cpu(tensor, largest)
+            if _is_small(tensor):
+                small[position] = tensor
             elif (values := measurable(tensor)) is None:
                 continue
             elif values.is_cpu:
@@ -85,6 +82,18 @@ class Reading:
             self._sizes[position] = (norm / math.sqrt(copies), largest)
         self._queued, self._copies = [], ()
         return self._sizes
+
+
+def largest_of(tensors: list[torch.Tensor]) -> Reading | float:
+    """The largest magnitude. For one small tensor on the CPU that is quicker had at once."""
+    if len(tensors) == 1 and _is_small(tensors[0]):
+        return float(np.abs(tensors[0].numpy(force=True)).max())
+    return Reading([tensor.detach() for tensor in tensors])
+
+
+def _is_small(tensor: torch.Tensor) -> bool:
+    plain = tensor.is_cpu and tensor.dtype is torch.float32 and is_plain(tensor)
+    return plain and 0 < tensor.numel() <= _SMALL
 
 
 def sizes_on_device(tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
 )
 
 from nanhunt.probe import internals
-from nanhunt.probe.fetches import Fetch
+from nanhunt.probe.fetches import Fetch, Loader
 from nanhunt.probe.loop import Loop
 from nanhunt.probe.patching import undoing, wrap
 
@@ -137,8 +137,9 @@ class Hooks:
         loader = None
         if not self.depth and torch.is_grad_enabled():
             loader = self.tell(self.loop.before_fetch, iterator)
-        supplied = loader and self.tell(self.loop.listener.supply, loader)
-        fetch, value = supplied or self._fetch(original, iterator, watched=loader is not None)
+        listener = self.loop.listener
+        supplied = loader and listener.steers and self.tell(listener.supply, loader)
+        fetch, value = supplied or self._fetch(original, iterator, loader)
         if loader is not None:
             told = self.tell(lambda: [self.loop.after_fetch(loader, fetch, value)])
             value = told[0] if told else value
@@ -146,12 +147,13 @@ class Hooks:
             raise StopIteration
         return value
 
-    def _fetch(self, original: Any, iterator: Any, *, watched: bool) -> tuple[Fetch, Any]:
+    def _fetch(self, original: Any, iterator: Any, loader: Loader | None) -> tuple[Fetch, Any]:
         position = vars(iterator).get(_POSITION, 0)
         setattr(iterator, _POSITION, position + 1)
         fetch = Fetch(place=internals.loader_workers(iterator) | {"position": position})
-        if watched and not fetch.place["workers"]:
-            fetch.before = self.tell(self.loop.randomness.capture)
+        if loader is not None and not fetch.place["workers"]:
+            worth_it = loader.draws or position < 4 or position % 16 == 0
+            fetch.before = self.tell(self.loop.randomness.capture) if worth_it else {}
         own = threading.get_ident() == self._thread
         self.depth += own
         self.fetching |= own

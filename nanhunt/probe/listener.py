@@ -14,6 +14,8 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class Listener:
     """The recorder and the player. Only the player steers."""
 
+    steers = False
+
     def opened(self, batch: Batch) -> None:
         raise NotImplementedError
 

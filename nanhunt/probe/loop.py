@@ -16,7 +16,7 @@ from nanhunt.probe import internals, packing, ranks, user_code
 from nanhunt.probe.batch import Batch, Gradients, StateReading, group_settings, weight_sample
 from nanhunt.probe.census import Census, Held, parameters_of
 from nanhunt.probe.fetches import Fetch, Fetches, Loader
-from nanhunt.probe.gauges import Reading, is_plain, to_host
+from nanhunt.probe.gauges import Reading, is_plain, largest_of, to_host
 from nanhunt.probe.latecomer import Latecomer
 from nanhunt.probe.listener import Arguments, Listener, given_data
 from nanhunt.probe.local_gradients import LocalGradients
@@ -96,8 +96,10 @@ class Loop:
         value = self.listener.fetched(loader, fetch, value)
         if fetch.leg is None:
             fetch.after = after = self.randomness.capture()
-            if fetch.before is not None:
+            if fetch.before:
                 fetch.before = {k: v for k, v in fetch.before.items() if v != after.get(k)}
+                # An epoch's first fetch draws the order.
+                loader.draws |= bool(fetch.before and fetch.place["position"])
         if fetch.data is None and not fetch.end:
             fetch.data = packing.pack(value)
         self.fetches.add(loader, fetch, value)
@@ -145,7 +147,7 @@ class Loop:
             if batch.stepped or batch.cleared:
                 self._mark(batch)
         elif self.census.has_parameters(module) and len(batch.outputs) < 256:
-            batch.outputs.append(Reading([t.detach() for t in packing.tensors_in(output)][:8]))
+            batch.outputs.append(largest_of(list(packing.tensors_in(output))[:8]))
 
     def scaled(self, scaler: Any, loss: Any) -> None:
         self.census.add_scaler(scaler)

@@ -40,6 +40,8 @@ _SAVES_KEPT = 16
 
 
 class Player(Listener):
+    steers = True
+
     def __init__(self, hooks: Hooks, track: Track, orders: Orders) -> None:
         self._hooks, self._loop, self._track, self._orders = hooks, hooks.loop, track, orders
         self._channel: Any = None

@@ -55,7 +55,7 @@ class Recorder(Listener):
             self.guard.opened()
         small, early = self._snapshots.small, number < EARLY_BATCHES
         self._snapshot_planned = self._snapshots.is_due(number + 1)
-        sampled = (number + 1) % 16 == 0
+        sampled = (number + 1) % (32 if small else 16) == 0
         batch.thorough = sampled or (small and early) or self._watch.wants_detail(number)
 
     def after_backward(self) -> None:

@@ -12,7 +12,7 @@ from nanhunt.probe.state import Snapshot
 
 # A state of up to this many bytes is cheap to measure and to snapshot.
 _SMALL_STATE = 2**23
-EARLY_BATCHES = 256
+EARLY_BATCHES = 64
 _SHARE_OF_TIME = 0.01
 # A copy from a device costs the host no time that could be measured.
 _BYTES_A_SECOND = 5e9
@@ -31,7 +31,7 @@ class Snapshots:
         if number % 16:
             return False
         if self.small:
-            due = number <= EARLY_BATCHES or number % 128 == 0
+            due = number <= EARLY_BATCHES or number % (32 if number <= 256 else 128) == 0
         else:
             due = time.monotonic() >= self._due and (not self._writing or self._writing.done())
         # A job can only restart where every rank has a snapshot.

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from nanhunt.runs.frames import Document
+
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -122,3 +124,9 @@ class Log:
                 which = "its epoch" if epoch is None else f"epoch {epoch}"
                 return f"{name} (step {step - offset} of {which})"
         return name
+
+
+def curve_of(rows: list[Document], key: str) -> Curve:
+    logged = [row for row in rows if row.get(key) is not None]
+    steps = np.array([row["batch"] for row in logged], np.int64)
+    return Curve(steps, np.array([row[key] for row in logged], float))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nanhunt.runs.frames import Document
+from nanhunt.timeline.curves import curve_of
+from nanhunt.timeline.drift import relapse
 from nanhunt.timeline.onset import final_excursion
 from nanhunt.timeline.watch import is_finite
 
@@ -40,7 +42,10 @@ def assess(rows: list[Document]) -> Harm:
     excursion = final_excursion(*series(rows))
     if excursion and excursion.lasting:
         return Harm("diverged", rows[excursion.start]["batch"])
-    return Harm("healthy")
+    # With Adam, a run is often lost at a loss only two or three times its best.
+    with np.errstate(all="ignore"):
+        setback = relapse(curve_of(rows, "loss"), curve_of(rows, "grad_norm"))
+    return Harm("diverged", setback.start) if setback and setback.harmful else Harm("healthy")
 
 
 def onset_before(rows: list[Document], failing: int) -> int:

@@ -24,6 +24,9 @@ _LARGE_RISE, _ABRUPT_RISE = math.log10(30), 1.0
 # A sound loss does not excuse a gradient norm that rises this far, doubling at every point.
 _RUNAWAY, _DOUBLING = 3.0, math.log10(2)
 _LASTING_BATCHES = 20
+_BAND_IN_NOISE = 2
+# How many times its noise the median of 1, 2, 3... points may lie too low.
+_DOUBT = 2 / np.sqrt(np.arange(1, 2 * _WARM_UP))
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,10 @@ def _find(signals: Floats) -> tuple[int, Floats] | None:
     # A few gradient norms say little about their spread. A loss varies less.
     band[0, np.isfinite(windows[0]).sum(axis=-1) < _WARM_UP] = _WIDEST_BAND
     usual, band = (np.repeat(each, stride, axis=1)[:, :length] for each in (usual, band))
+    # In a noisy series the first few points may all be low by chance.
+    noise = _early_noise(signals)[:, None]
+    usual[:, 1 : 2 * _WARM_UP] += (noise * _DOUBT)[:, : length - 1]
+    band = np.maximum(band, _BAND_IN_NOISE * noise)
     peak = np.fmax.accumulate(signals[:, ::-1], axis=1)[:, ::-1]
     near_end = np.arange(length) >= length - 2
     large = peak - usual > np.where(near_end, _ABRUPT_RISE, _LARGE_RISE)
@@ -100,6 +107,16 @@ def _find(signals: Floats) -> tuple[int, Floats] | None:
         ):
             return int(start) + _false_start(later - level, width), level[:, 0]
     return None
+
+
+def _early_noise(signals: Floats) -> Floats:
+    """In decades. Growth is no noise, so it is judged by the falls."""
+    steps = np.diff(signals[:, : 2 * _HISTORY], axis=1)
+    if steps.shape[1] < 2 * _WARM_UP:
+        return np.zeros(2)
+    falls = np.where(steps < 0, -steps, np.nan)
+    often = np.isfinite(falls).mean(axis=1) > 1 / 3
+    return np.where(often, np.minimum(median_of_rows(falls), 1), 0)
 
 
 def _passes_at_once(signals: Floats, limit: Floats, starts: Ints) -> Flags:

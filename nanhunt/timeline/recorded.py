@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
-from nanhunt.runs.frames import Document
 from nanhunt.runs.track import Track
-from nanhunt.timeline.curves import SIGNALS, TITLES, Curve, Log
+from nanhunt.timeline.curves import SIGNALS, TITLES, Log, curve_of
 from nanhunt.timeline.harm import Harm
 from nanhunt.timeline.judging import find_drift
 from nanhunt.timeline.names import role_of
@@ -44,9 +43,3 @@ def _log_of(name: str, track: Track) -> Log:
         else:
             log.metrics[key] = curve_of(own, key)
     return log
-
-
-def curve_of(rows: list[Document], key: str) -> Curve:
-    logged = [row for row in rows if row.get(key) is not None]
-    steps = np.array([row["batch"] for row in logged], np.int64)
-    return Curve(steps, np.array([row[key] for row in logged], float))

@@ -15,9 +15,9 @@ from nanhunt.report.html.content import Content, Grid, answers, tone_of
 from nanhunt.report.html.of_log import add_curves, add_spikes, guard_mark, panels_of
 from nanhunt.report.html.page import render
 from nanhunt.runs.frames import Document
-from nanhunt.timeline.curves import TITLES, Curve
+from nanhunt.timeline.curves import TITLES, Curve, curve_of
 from nanhunt.timeline.harm import Harm
-from nanhunt.timeline.recorded import curve_of, recorded_timeline
+from nanhunt.timeline.recorded import recorded_timeline
 from nanhunt.timeline.result import Timeline
 from nanhunt.units import number
 
