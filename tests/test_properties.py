@@ -156,3 +156,21 @@ def test_a_scalers_skip_on_the_last_batch_is_healthy():
     rows = log_of(*noisy_run(0, 50), loss_scale=1024.0)
     rows[-1] |= {"grad_norm": math.inf, "skipped": True}
     assert assess(rows).verdict == "healthy"
+
+
+def test_the_noise_of_a_few_samples_a_batch_is_neither_an_alarm_nor_an_onset():
+    for seed in range(100):
+        losses = np.square(np.random.default_rng(seed).normal(size=(120, 4))).mean(axis=1)
+        assert assess(log_of(np.sqrt(losses), losses)).verdict == "healthy"
+        losses[100:] = [1e12, *[math.nan] * 19]
+        assert assess(log_of(np.sqrt(losses), losses)).onset == 100
+
+
+@quick
+@given(st.integers(0, 10**6), st.integers(200, 2000))
+def test_a_loss_that_goes_back_to_untrained_after_a_spike_has_diverged(seed, onset):
+    norms, losses = noisy_run(seed, onset + 100)
+    norms[onset] *= 10
+    losses[onset:] += 1.5
+    harm = assess(log_of(norms, losses))
+    assert (harm.verdict, harm.onset) == ("diverged", pytest.approx(onset, abs=3))

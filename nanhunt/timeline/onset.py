@@ -95,6 +95,9 @@ def _find(signals: Floats) -> tuple[int, Floats] | None:
     usual[:, 1 : 2 * _WARM_UP] += (noise * _DOUBT)[:, : length - 1]
     band = np.maximum(band, _BAND_IN_NOISE * noise)
     peak = np.fmax.accumulate(signals[:, ::-1], axis=1)[:, ::-1]
+    # On so little history, only a rise that comes soon counts.
+    early = np.fmax.accumulate(signals[:, :_SOON][:, ::-1], axis=1)[:, ::-1]
+    peak[:, : 2 * _WARM_UP] = early[:, : 2 * _WARM_UP]
     near_end = np.arange(length) >= length - 2
     large = peak - usual > np.where(near_end, _ABRUPT_RISE, _LARGE_RISE)
     limit = usual + band
