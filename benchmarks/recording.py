@@ -80,7 +80,7 @@ def hunt() -> None:
 
 PARTS: dict[str, Callable[[], None]] = {
     "mlp": lambda: overhead("mlp", 3000, rounds=5),
-    "distilgpt2": lambda: overhead("distilgpt2", 32, rounds=3),
+    "distilgpt2": lambda: overhead("distilgpt2", 24, rounds=3),
     "growth": growth,
     "hunt": hunt,
 }

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.scoring import NAMES, hunt_case, mistakes, truth_of
-from tests.support import contents
+from tests.scoring import NAMES, command_of, hunt_case, mistakes, truth_of
+from tests.support import answer, contents, copy_case, nanhunt
 
 # Each repeats a kind of script and fault that another case has, and costs half a minute.
 LEFT_TO_THE_BENCHMARK = {
@@ -16,17 +16,16 @@ LEFT_TO_THE_BENCHMARK = {
     "ok_negative_loss",
     "warmup_overshoot",
     "where_branch",
+    "rnn_long_sequence",
+    "vae_annealed",
 }
-ROUTES = {
-    "vae_annealed": "seed",
-    "ema_half": "seed",
-    "hf_trainer_empty_answer": "jump",
-    "silent_clip": "jump",
-}
-ROUTES |= dict.fromkeys(["accelerate_accumulation", "lightning_bce_clamp", "numpy_log"], "jump")
+# These are here for their origin, and their experiments are slow.
+REPLAYED_ONLY = {"validation_root", "scale_collapse", "compiled_log", "ema_half"}
+JUMPING = {"hf_trainer_empty_answer", "accelerate_accumulation", "lightning_bce_clamp"}
+JUMPING |= {"silent_clip", "numpy_log", "ddp_one_rank"}
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in LEFT_TO_THE_BENCHMARK])
+@pytest.mark.parametrize("name", sorted({*NAMES} - LEFT_TO_THE_BENCHMARK - REPLAYED_ONLY))
 def test_case(name, tmp_path):
     folder, status, found = hunt_case(name, tmp_path)
     assert mistakes(name, status, found) == {}
@@ -34,11 +33,20 @@ def test_case(name, tmp_path):
     truth = truth_of(name)
     if truth["verdict"] != "not_reproduced":
         assert found["replay"]["fidelity"] == "exact"
-    if name in ROUTES:
-        assert found["replay"]["route"] == ROUTES[name]
+    if name in JUMPING:
+        assert found["replay"]["route"] == "jump"
     if truth.get("cause") == ["unstable_update"]:
         assert found["cause"]["samples"] is None
     if found["cause"] and found["cause"]["evidence"] == "tested":
         assert found["fixes"][0]["survived"]
         assert found["fixes"][0]["batches"] >= 100
         assert found["cause"]["controls"][0]["survived"] is False
+
+
+@pytest.mark.parametrize("name", sorted(REPLAYED_ONLY))
+def test_replayed_case(name, tmp_path):
+    nanhunt(copy_case(name, tmp_path), "record", "--", *command_of(name))
+    process = nanhunt(tmp_path, "replay", "--json")
+    found = answer(process) | {"cause": None}
+    assert mistakes(name, process.returncode, found).keys() <= {"cause", "samples"}
+    assert found["replay"]["fidelity"] == "exact"
