@@ -10,6 +10,7 @@ from nanhunt.errors import NanhuntError
 from nanhunt.replay import recording
 from nanhunt.replay.suspects import choose_tracks
 from nanhunt.runs import store
+from nanhunt.runs.nodes import hand_over
 from nanhunt.runs.run import Run
 
 if TYPE_CHECKING:
@@ -30,10 +31,13 @@ class RecordedRun:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.name = folder.name
         # Whether a guard ended the `with` block.
         self.stopped = False
         self._hooks: Hooks | None = None
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
 
     def log(self, **metrics: SupportsFloat) -> None:
         """Add figures of your own, such as `val_loss`, to the latest batch."""
@@ -79,6 +83,9 @@ def watch(*, guard: str | None = None, guard_factor: float | None = None) -> Ite
             run.stopped = True
         finally:
             run._hooks = None
+    if not session.is_launched():
+        # The ranks of a job all record into the run of the first.
+        run.folder = hand_over(Run(folder)).folder
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from nanhunt.replay.attempts import Attempt, Window
 from nanhunt.replay.comparison import Difference
 from nanhunt.replay.diagnosis import Diagnosis
 from nanhunt.replay.layers import LayerGradient
-from nanhunt.replay.remarks import changed_sources
+from nanhunt.replay.remarks import current_sources
 from nanhunt.replay.restarts import Restart
 from nanhunt.runs import frames
 from nanhunt.runs.frames import Document
@@ -28,7 +28,7 @@ def _key(run: Run) -> list[object]:
     return [
         _FORMAT,
         __version__,
-        [[len(track.rows), changed_sources(track)] for track in run.tracks],
+        [[len(track.rows), current_sources(track)] for track in run.tracks],
     ]
 
 

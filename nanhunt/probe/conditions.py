@@ -5,15 +5,14 @@ import platform
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import torch
-import xxhash
 
 from nanhunt.probe import ranks, user_code
 from nanhunt.probe.identity import own_command
 from nanhunt.probe.loop import Loop
 from nanhunt.runs.frames import Document
+from nanhunt.runs.sources import hash_files
 
 _LIBRARIES = ("numpy", "transformers", "accelerate", "lightning", "pytorch_lightning", "peft")
 _RANK_VARIABLES = (
@@ -50,7 +49,7 @@ def describe(loop: Loop) -> Document:
         "cuda_seed": torch.cuda.initial_seed() if gpus else None,
         "threads": torch.get_num_threads(),
         "switches": _switches(),
-        "sources": _source_hashes(),
+        "sources": hash_files(user_code.source_files()),
     }
 
 
@@ -71,14 +70,6 @@ def _switches() -> Document:
         switches["matmul_precision"] = torch.get_float32_matmul_precision()
         switches["cudnn_tf32"] = torch.backends.cudnn.allow_tf32
     return switches
-
-
-def _source_hashes() -> dict[str, str]:
-    hashes = {}
-    for name in user_code.source_files():
-        with suppress(OSError):
-            hashes[name] = xxhash.xxh3_64_hexdigest(Path(name).read_bytes())
-    return hashes
 
 
 def reinstate(process: Document) -> None:

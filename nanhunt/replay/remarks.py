@@ -1,13 +1,10 @@
 """What the user should know about a recording and its replay, besides the verdict."""
 
 import os
-from contextlib import suppress
-from pathlib import Path
-
-import xxhash
 
 from nanhunt.replay.attempts import Attempt
 from nanhunt.runs.frames import Document
+from nanhunt.runs.sources import hash_files
 from nanhunt.runs.track import Track
 from nanhunt.timeline.harm import is_broken
 from nanhunt.units import count, listing, number
@@ -19,15 +16,13 @@ _OWN_STATE = "The script keeps state that a jump cannot restore, such as its own
 _CONDITIONS = ("versions", "hardware", "threads", "switches")
 
 
+def current_sources(track: Track) -> dict[str, str]:
+    return hash_files(track.process["sources"])
+
+
 def changed_sources(track: Track) -> list[str]:
-    changed = []
-    for name, digest in track.process["sources"].items():
-        now = None
-        with suppress(OSError):
-            now = xxhash.xxh3_64_hexdigest(Path(name).read_bytes())
-        if now != digest:
-            changed.append(os.path.relpath(name))
-    return changed
+    now, then = current_sources(track), track.process["sources"]
+    return [os.path.relpath(name) for name in then if now.get(name) != then[name]]
 
 
 def on_mismatch(attempt: Attempt, track: Track, process: Document, *, seed_matches: bool) -> str:

@@ -132,16 +132,7 @@ def _print_origin(page: Page, found: Diagnosis) -> None:
     if len(origin["path"]) > 1:
         page.say()
         page.say("From there to the harm:", indent=2)
-        steps = [
-            [
-                step["phase"],
-                verdict.op_name(step["op"]),
-                step["module"] or "",
-                verdict.place(found, step),
-            ]
-            for step in origin["path"]
-        ]
-        page.table(["phase", "op", "module", "line"], steps)
+        page.table(*verdict.path_table(found, origin))
     page.say()
     if anomaly := found.trace["anomaly"]:
         blamed = f"{anomaly['node']} ({verdict.place(found, anomaly)})"

@@ -87,6 +87,14 @@ def place(found: Diagnosis, step: Document) -> str:
     )
 
 
+def path_table(found: Diagnosis, origin: Document) -> tuple[list[str], list[list[str]]]:
+    """The columns and rows of the way from the origin to the harm."""
+    return ["phase", "op", "module", "line"], [
+        [step["phase"], op_name(step["op"]), step["module"] or "", place(found, step)]
+        for step in origin["path"]
+    ]
+
+
 def _birth(found: Diagnosis, origin: Document) -> str:
     value = "NaN" if origin["value"] == "nan" else "Inf"
     if origin["phase"] == "initial":

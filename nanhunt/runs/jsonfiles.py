@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ def dumps(document: Document) -> str:
 def spell_non_finite(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return str(float(value))
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {key: spell_non_finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [spell_non_finite(item) for item in value]

@@ -1,5 +1,6 @@
 """A recorded run: its manifest and the tracks of its training processes."""
 
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -71,4 +72,9 @@ class Run:
 
     @property
     def size(self) -> int:
-        return sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
+        size = 0
+        for path in self.folder.rglob("*"):
+            # A recorder that is still at work rolls its files.
+            with suppress(FileNotFoundError):
+                size += path.stat().st_size if path.is_file() else 0
+        return size

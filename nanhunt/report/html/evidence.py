@@ -27,15 +27,7 @@ def add_origin(content: Content, found: Diagnosis) -> None:
         + [number(o[key]) for key in ("min", "max", "at")]
         for o in origin.get("operands") or []
     ]
-    path = [
-        [
-            step["phase"],
-            verdict.op_name(step["op"]),
-            step["module"] or "",
-            verdict.place(found, step),
-        ]
-        for step in origin["path"]
-    ]
+    path = origin["path"]
     columns = ["operand", "shape", "dtype", ">lowest", ">highest", ">at the fault"]
     if all(row[-1] == "-" for row in operands):
         columns, operands = columns[:-1], [row[:-1] for row in operands]
@@ -46,7 +38,7 @@ def add_origin(content: Content, found: Diagnosis) -> None:
         _source(found, origin),
         Grid(columns, operands) if operands else None,
         "From there to the harm:" if len(path) > 1 else None,
-        Grid(["phase", "op", "module", "line"], path) if len(path) > 1 else None,
+        Grid(*verdict.path_table(found, origin)) if len(path) > 1 else None,
     )
 
 
