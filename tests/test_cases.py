@@ -18,9 +18,11 @@ LEFT_TO_THE_BENCHMARK = {
     "where_branch",
     "rnn_long_sequence",
     "vae_annealed",
+    "deep_stack",
 }
 # These are here for their origin, and their experiments are slow.
 REPLAYED_ONLY = {"validation_root", "scale_collapse", "compiled_log", "ema_half"}
+REPLAYED_ONLY |= {"lightning_bce_clamp", "masked_row", "lora_angle", "silent_clip"}
 JUMPING = {"hf_trainer_empty_answer", "accelerate_accumulation", "lightning_bce_clamp"}
 JUMPING |= {"silent_clip", "numpy_log", "ddp_one_rank"}
 
@@ -50,3 +52,5 @@ def test_replayed_case(name, tmp_path):
     found = answer(process) | {"cause": None}
     assert mistakes(name, process.returncode, found).keys() <= {"cause", "samples"}
     assert found["replay"]["fidelity"] == "exact"
+    if name in JUMPING:
+        assert found["replay"]["route"] == "jump"

@@ -138,3 +138,13 @@ def test_mistakes_in_the_loop_are_reported_for_a_healthy_run(tmp_path):
     found = answer(nanhunt(tmp_path, "hunt", "--json"))
     assert (found["verdict"], found["onset"], found["cause"]) == ("healthy", None, None)
     assert [mistake["name"] for mistake in found["mistakes"]] == ["clip_before_backward"]
+
+
+def test_silent_harm_after_the_last_sampled_batch_is_found_where_it_began(tmp_path):
+    before = "model.register_buffer('running_mean', torch.ones(())); data[4 * 100, 0] = 7"
+    after = "model.running_mean.add_((x[0, 0] - 7).abs().log())"
+    record_loop(tmp_path, batches=110, before=before, after=after)
+    found = answer(nanhunt(tmp_path, "replay", "--json"))
+    assert (found["verdict"], found["onset"]["batch"]) == ("non_finite", 100)
+    origin = [found["origin"][key] for key in ("batch", "phase", "op")]
+    assert origin == [100, "between", "aten.log.default"]

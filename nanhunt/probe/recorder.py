@@ -11,7 +11,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from nanhunt.probe import conditions, file_notes, internals, ranks, state
-from nanhunt.probe.batch import Batch
+from nanhunt.probe.batch import Batch, StateReading
 from nanhunt.probe.batch_files import BatchFiles, write_whole
 from nanhunt.probe.gauges import Fence
 from nanhunt.probe.guard import Guard
@@ -84,7 +84,14 @@ class Recorder(Listener):
             self._flush(keep=0)
             self._batches.flush()
             self._snapshots.finish()
-            self._describe(ending=ending, compiled=internals.has_compiled())
+            # The last batch may have been written before it was known to be the last.
+            loop = self._loop
+            reading = StateReading(loop.census)
+            Fence(loop.devices).wait()
+            spoiled = reading.figures(loop.non_finite_at_start)["spoiled"]
+            self._describe(
+                ending=ending, spoiled_at_exit=spoiled, compiled=internals.has_compiled()
+            )
             self._batches.close()
             os.close(self._log)
 

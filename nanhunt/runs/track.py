@@ -71,6 +71,8 @@ class Track:
                     f"{self.log_file} is damaged: batch {number} is missing or unreadable. "
                     "Record the run again."
                 ) from None
+        if rows and (spoiled := self.process.get("spoiled_at_exit")):
+            rows[-1].setdefault("spoiled", spoiled)
         return rows
 
     @cached_property
