@@ -17,6 +17,7 @@ from nanhunt.probe.retention import Retention, Stored
 from nanhunt.runs import frames
 from nanhunt.runs.samples import gather
 from nanhunt.timeline.harm import assess
+from nanhunt.timeline.watch import Watch
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -174,3 +175,10 @@ def test_a_loss_that_goes_back_to_untrained_after_a_spike_has_diverged(seed, ons
     losses[onset:] += 1.5
     harm = assess(log_of(norms, losses))
     assert (harm.verdict, harm.onset) == ("diverged", pytest.approx(onset, abs=3))
+
+
+@pytest.mark.parametrize(("later_loss", "healed"), [(0.9, True), (2.3, False)])
+def test_the_evidence_of_a_spike_is_let_go_only_if_the_loss_comes_back(later_loss, healed):
+    watch, rows = Watch(), log_of([1.0] * 50 + [99.0] + [1.0] * 78, [1.0] * 51 + [later_loss] * 78)
+    assert [row["batch"] for row in rows if watch.see(row)] == [50]
+    assert watch.has_healed(128) is healed

@@ -153,6 +153,8 @@ class Recorder(Listener):
         self._stale_gradients = "stale_gradients" in row.get("mistakes", ())
         for reason in watch.see(row):
             self._retention.pin(reason, batch.number)
+        if watch.has_healed(batch.number):
+            self._retention.pins.clear()
         if watch.dead_for(batch.number) <= AFTERMATH:
             self._batches.add(batch, urgent=watch.is_alert(batch.number))
         write_whole(self._log, (dumps(row) + "\n").encode())

@@ -24,7 +24,9 @@ class Watch:
     def __init__(self) -> None:
         self.spoiled = False
         self._norms: deque[float] = deque(maxlen=_HISTORY)
+        self._losses: deque[float] = deque(maxlen=_HISTORY)
         self._usual = math.inf
+        self._loss_at_alarm = -math.inf
         self._alarm: int | None = None
         self._last_bad = -_CALM_AGAIN
         self._broken_since: int | None = None
@@ -46,13 +48,21 @@ class Watch:
         if self._broken_since is not None or (measured and norm > _SUSPICIOUS_RISE * self._usual):
             if batch - self._last_bad >= _CALM_AGAIN:
                 self._alarm = batch
+                self._loss_at_alarm = statistics.median(self._losses or [math.inf])
                 reasons.append("onset")
             self._last_bad = batch
         elif measured and norm > 0:
             self._norms.append(norm)
+            self._losses.append(row["loss"] or 0.0)
             if len(self._norms) >= _WARM_UP and batch % _WARM_UP == 0:
                 self._usual = statistics.median(self._norms)
         return reasons
+
+    def has_healed(self, batch: int) -> bool:
+        """Calm gradients are not enough: a network that has died has them too."""
+        if self._alarm is None or batch % _HISTORY or self.is_alert(batch):
+            return False
+        return statistics.median(self._losses or [0.0]) <= self._loss_at_alarm
 
     def is_alert(self, batch: int) -> bool:
         return batch - self._last_bad < _CALM_AGAIN
