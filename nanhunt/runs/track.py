@@ -61,6 +61,7 @@ class Track:
             try:
                 if row["batch"] != number:
                     raise ValueError
+                row["batch"] = number
                 for key in FIGURES:
                     if isinstance(row.get(key), str):
                         row[key] = float(row[key])
