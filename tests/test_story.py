@@ -138,6 +138,13 @@ def test_hunt_names_the_sample_exports_a_reproducer_and_remembers(story, tmp_pat
     assert json.loads(again.stdout) == found
 
 
+def test_a_bad_sample_is_found_with_only_a_few_healthy_batches_before_it(tmp_path):
+    command = ["python", "story.py", "--seed", "40"]
+    found = answer(nanhunt(copy_case("story", tmp_path), "hunt", "--json", "--", *command))
+    assert found["onset"]["batch"] == 4
+    assert (found["cause"]["kind"], found["cause"]["samples"]) == ("bad_sample", [199])
+
+
 def test_seeds_are_counted_and_the_fix_is_tried_on_each(tmp_path):
     folder = copy_case("story", tmp_path)
     before = contents(folder)

@@ -70,7 +70,7 @@ def find_guilt(lab: Lab) -> Guilt:
 def _symptom(lab: Lab) -> Callable[[Document | None], bool] | None:
     """A test for what the onset's batch shows, if that came all at once."""
     rows = lab.track.rows
-    at, before = rows[lab.onset], [rows[n] for n in lab.healthy[-16:] if n < lab.onset]
+    at, before = rows[lab.onset], [rows[n] for n in lab.healthy if n < lab.onset][-16:]
     limits = {}
     for key in ("grad_norm", "loss"):
         usual = max((abs(row[key]) for row in before if row[key] is not None), default=math.inf)

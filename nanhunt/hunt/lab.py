@@ -21,6 +21,7 @@ from nanhunt.timeline.harm import is_broken
 PAST_THE_FAILURE = 100
 UNCHANGED = Change("change nothing")
 _RUN_UP = 16
+_SURE = 24
 _HEALTHY_POOL = 64
 _SPARE_LAUNCHES, _SPARE_SECONDS = 4, 40
 _PATIENCE_SECONDS = 600
@@ -102,7 +103,7 @@ class Lab:
                 if change == UNCHANGED and start and row["batch"] == self.onset - 1:
                     stash = self._director.stash(self._session / f"onset-{self.found.run.name}")
                     self._at_onset = Restart(self.onset, stash) if stash else None
-                if death := self.judge.death(rows):
+                if death := self.judge.death(rows) or self._diverged_again(change, rows):
                     outcome.survived, outcome.remark = False, death
                 if death or row["batch"] >= self.horizon:
                     break
@@ -141,6 +142,13 @@ class Lab:
         if attempt is None or attempt.restart or not attempt.matches or batch > self.failure:
             return False
         return bool(difference(self.track.rows[batch], row, after_onset=batch >= self.onset))
+
+    def _diverged_again(self, change: Change, rows: list[Document]) -> str | None:
+        """The log already shows that the unchanged run never recovers."""
+        known = change == UNCHANGED and self.found.verdict == "diverged"
+        if known and rows[-1]["batch"] == self.onset + _SURE and not self.judge.still_learns(rows):
+            return f"diverged at {self.onset}"
+        return None
 
     def _died_as_recorded(self) -> bool:
         then, now = (
