@@ -3,10 +3,12 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from safetensors import safe_open
 
+from nanhunt import demo
 from nanhunt.runs.store import find_run
 from tests.support import answer, contents, copy_case, nanhunt, run
 
@@ -143,6 +145,11 @@ def test_a_bad_sample_is_found_with_only_a_few_healthy_batches_before_it(tmp_pat
     found = answer(nanhunt(copy_case("story", tmp_path), "hunt", "--json", "--", *command))
     assert found["onset"]["batch"] == 4
     assert (found["cause"]["kind"], found["cause"]["samples"]) == ("bad_sample", [199])
+
+
+def test_the_example_run_inside_the_package_gets_its_line(tmp_path):
+    nanhunt(tmp_path, "record", "--", "python", Path(demo.__file__).with_name("story.py"))
+    assert answer(nanhunt(tmp_path, "replay", "--json"))["origin"]["line"] == 26
 
 
 def test_seeds_are_counted_and_the_fix_is_tried_on_each(tmp_path):

@@ -17,6 +17,8 @@ from nanhunt.probe.randomness import GENERATORS
 
 PROBE_FOLDER = os.path.dirname(os.path.abspath(__file__)) + os.sep
 _OURS = os.path.dirname(os.path.dirname(PROBE_FOLDER)) + os.sep
+# The example is a user's script, also when it is run where it lies.
+_DEMO = f"{_OURS}demo{os.sep}"
 _NOT_THE_USERS = (_OURS, sysconfig.get_path("stdlib") + os.sep, "<")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STEP_NAMES = ("global_step", "iter_num", "iteration", "step")
@@ -30,6 +32,8 @@ _ENGINES = {
 
 @cache
 def is_users(filename: str) -> bool:
+    if filename.startswith(_DEMO):
+        return True
     installed = "site-packages" in filename or "dist-packages" in filename
     launcher = os.path.dirname(filename) == os.path.dirname(sys.executable)
     return not (installed or launcher or filename.startswith(_NOT_THE_USERS))
