@@ -97,10 +97,11 @@ def test_a_scripts_own_error_is_shown_as_its_own_and_is_no_verdict(tmp_path):
 
 def test_a_full_disk_stops_the_recording_and_not_the_training(tmp_path):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))"
-    process = record_loop(tmp_path, before=limit)
+    # The log alone outgrows that, however late the batches themselves are written.
+    process = record_loop(tmp_path, batches=1000, before=limit)
     assert (process.returncode, process.stdout.split()[0]) == (0, "finished")
     assert process.stderr.count("recording stopped") == 1
-    assert 0 < len(track_in(tmp_path).rows) < 40
+    assert 0 < len(track_in(tmp_path).rows) < 1000
     replayed = nanhunt(tmp_path, "replay", "--json")
     assert (replayed.returncode, answer(replayed)["verdict"]) == (2, "inconclusive")
 
