@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nanhunt.runs.frames import Document
-from nanhunt.runs.samples import Tree, batch_axis, gather, is_array, leaves, numbers
+from nanhunt.runs.samples import Tree, batch_axis, columns, gather, is_array, leaves, numbers
 
 
 def parts(frame: Document) -> list[tuple[Tree, int]]:
@@ -25,7 +25,7 @@ def _size(tree: Tree) -> int:
 
 
 def size(frame: Document) -> int:
-    return sum(length for _, length in parts(frame))
+    return sum(lengths(frame))
 
 
 def indices(frame: Document) -> list[int] | None:
@@ -35,34 +35,63 @@ def indices(frame: Document) -> list[int] | None:
 
 def keeping(frame: Document, kept: Collection[int]) -> Document:
     """The batch with every other sample replaced by a copy of a kept one."""
-    edited: list[Tree | None] = []
-    offset = 0
-    for tree, length in parts(frame):
+    chosen, offset = [], 0
+    for _, length in parts(frame):
         own = [row for row in range(length) if offset + row in kept]
-        rows = [
-            row if offset + row in kept else own[row % len(own)] for row in range(length) if own
-        ]
-        edited.append(gather(tree, rows, length) if own else None if length else tree)
+        rows = (row if offset + row in kept else own[row % len(own)] for row in range(length))
+        chosen.append(list(rows) if own or not length else None)
         offset += length
-    stand_in = next(tree for tree in edited if tree is not None)
-    trees = iter([stand_in if tree is None else tree for tree in edited])
+    return _with_rows(frame, chosen)
+
+
+def lengths(frame: Document) -> list[int]:
+    return [length for _, length in parts(frame)]
+
+
+def shortened(frame: Document, to: list[int]) -> Document:
+    """The batch with only the first few samples of each micro-batch."""
+    pairs = zip(to, lengths(frame), strict=True)
+    return _with_rows(frame, [list(range(min(pair))) for pair in pairs])
+
+
+def _with_rows(frame: Document, chosen: list[list[int] | None]) -> Document:
+    """For each micro-batch, the rows to make it of; None to repeat another micro-batch."""
+    sources = [fetch["indices"] for fetch in frame["fetches"] if not fetch["end"]]
+    edits: list[Document | None] = []
+    for (tree, length), rows, known in zip(
+        parts(frame), chosen, sources or [None] * len(chosen), strict=True
+    ):
+        if rows is None:
+            edits.append(None)
+        elif known and _is_ragged(tree, length):
+            edits.append({"data": tree, "recollate": [known[row] for row in rows]})
+        else:
+            edits.append({"data": gather(tree, rows, length) if length else tree})
+    stand_in = next(filter(None, edits))
+    filled = (edit or stand_in for edit in edits)
     if not frame["fetches"]:
-        return frame | {"calls": list(trees)}
-    return frame | {
-        "fetches": [f if f["end"] else f | {"data": next(trees)} for f in frame["fetches"]]
-    }
+        return frame | {"calls": [edit["data"] for edit in filled]}
+    return frame | {"fetches": [f if f["end"] else f | next(filled) for f in frame["fetches"]]}
+
+
+def _is_ragged(tree: Tree, length: int) -> bool:
+    """Samples that were joined end to end can only be parted by the script's own collation."""
+    return any(
+        row is None and batch_axis(leaf["shape"], length) is None
+        for _, row, leaf in columns(tree, length)
+    )
 
 
 def sample_values(frame: Document) -> Iterator[tuple[str, int, NDArray[np.float64], bool]]:
     """For each tensor: its path, its first position, a row a sample, and whether it is floating."""
     offset = 0
     for tree, length in parts(frame):
-        for path, leaf in leaves(tree):
-            axis = batch_axis(leaf["shape"], length) if is_array(leaf) else None
+        for path, row, leaf in columns(tree, length):
+            axis = batch_axis(leaf["shape"], length) if row is None else 0
             if axis is not None and (values := numbers(leaf)) is not None:
-                rows = np.moveaxis(values, axis, 0).reshape(length, -1)
+                rows = np.moveaxis(values, axis, 0).reshape(length if row is None else 1, -1)
                 with np.errstate(invalid="ignore"):
-                    yield path, offset, rows.astype(float), values.dtype.kind == "f"
+                    yield path, offset + (row or 0), rows.astype(float), values.dtype.kind == "f"
         offset += length
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from nanhunt.hunt import batches
 from nanhunt.hunt.lab import Lab
-from nanhunt.hunt.oddities import Norms, Oddity
+from nanhunt.hunt.oddities import Norms, Oddity, spoiled_samples
 from nanhunt.runs.frames import Document
 from nanhunt.timeline.harm import is_broken, is_routine_skip
 
@@ -26,12 +26,20 @@ class Guilt:
     observations: list[str] = field(default_factory=list)
     # The sample does its harm through the others, as a long one does by having them padded.
     whole_batch: bool = False
+    # Every sample holds the same NaN or Inf, so none of them is to be singled out.
+    all_spoiled: bool = False
+    # The batch fails by having too few samples: how many, and how many are usual.
+    short: tuple[int, int] | None = None
     # What tracing the onset's batch showed, if its spike was sudden and finite.
     trace: Document = field(default_factory=dict)
 
     @property
     def data_is_wrong(self) -> bool:
         return any(oddity.wrong for oddity in self.oddities.values())
+
+    @property
+    def can_be_dropped(self) -> bool:
+        return bool(self.positions or self.short) and not self.all_spoiled
 
 
 def norms_of(lab: Lab) -> Norms:
@@ -48,10 +56,17 @@ def find_guilt(lab: Lab) -> Guilt:
     if origin.get("phase") == "input" and lab.onset == lab.failure:
         named = [at for at, index in enumerate(indices or []) if index in origin.get("samples", ())]
         guilt.positions = named or origin.get("positions") or [at for at in odd if odd[at].wrong]
-        odd = dict.fromkeys(guilt.positions, Oddity("holds NaN or Inf", True)) | odd
+        spoiled = spoiled_samples(frame)
+        odd |= {at: spoiled.get(at, Oddity("holds NaN or Inf", True)) for at in guilt.positions}
+        guilt.all_spoiled = 1 < len(guilt.positions) == batches.size(frame) and not lab.onset
     elif not lab.can_try_batches:
         guilt.positions = [position for position, oddity in odd.items() if oddity.wrong]
-    elif _follows_the_batch(lab, frame, shows, guilt.observations):
+    elif not _follows_the_batch(lab, frame, shows, guilt.observations):
+        pass
+    elif usual := _usual_size_if_too_short(lab, frame, shows):
+        guilt.short = (batches.size(frame), usual)
+        guilt.observations.append("Healthy batches that are cut to its size show the fault too.")
+    else:
         guilt.positions = _shrink(lab, frame, shows, sorted(odd))
         guilt.positions = guilt.positions or [at for at in odd if odd[at].wrong]
         if not guilt.positions and len(odd) == 1:
@@ -62,7 +77,7 @@ def find_guilt(lab: Lab) -> Guilt:
     if lab.onset != lab.found.failing and lab.can_try_batches:
         guilt.trace = (lab.try_batch(frame, traced=True) or {}).get("trace", {})
     guilt.oddities = {position: odd[position] for position in guilt.positions if position in odd}
-    if indices and guilt.positions:
+    if indices and guilt.positions and not guilt.all_spoiled:
         guilt.samples = sorted({indices[position] for position in guilt.positions})
     return guilt
 
@@ -81,7 +96,7 @@ def _symptom(lab: Lab) -> Callable[[Document | None], bool] | None:
         return None
 
     def shows(row: Document | None) -> bool:
-        if row is None or (is_broken(row) and not is_routine_skip(row)):
+        if row is None or row.get("struck") or (is_broken(row) and not is_routine_skip(row)):
             return True
         return any(limit < abs(row[key] or 0) < math.inf for key, limit in limits.items())
 
@@ -105,6 +120,21 @@ def _follows_the_batch(
         also = "shows it too" if shows(lab.try_batch(frame, early=True)) else "is harmless"
         seen.append(f"On the earlier state before batch {lab.start.batch}, the same batch {also}.")
     return True
+
+
+def _usual_size_if_too_short(
+    lab: Lab, frame: Document, shows: Callable[[Document | None], bool]
+) -> int | None:
+    """An epoch's last batch may fail whatever it holds."""
+    own = batches.lengths(frame)
+    fuller = [
+        other
+        for other in map(lab.frame, lab.healthy[-_INNOCENT_TRIES:])
+        if len(batches.lengths(other)) == len(own) and batches.size(other) > sum(own)
+    ]
+    if fuller and all(shows(lab.try_batch(batches.shortened(each, own))) for each in fuller):
+        return batches.size(fuller[0])
+    return None
 
 
 def _shrink(

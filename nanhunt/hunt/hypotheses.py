@@ -8,7 +8,7 @@ from nanhunt.hunt.guilt import Guilt
 from nanhunt.hunt.lab import Lab
 from nanhunt.hunt.mistakes import share_of_batches
 from nanhunt.runs.frames import Document
-from nanhunt.units import listing, number
+from nanhunt.units import count, listing, number
 
 _SMALL_DTYPES = ("float16", "bfloat16")
 
@@ -27,7 +27,7 @@ class Hypothesis:
 
 def hypotheses(lab: Lab, guilt: Guilt) -> list[Hypothesis]:
     origin = lab.found.origin or {}
-    dropping = [remedies.drop(guilt, lab.onset)] if guilt.positions else []
+    dropping = [remedies.drop(guilt, lab)] if guilt.can_be_dropped else []
     built_up = lab.found.failing is None or lab.onset < lab.failure
     calming = remedies.lower_rates(lab) + remedies.less_momentum(lab) + remedies.clipping(lab)
     wider = remedies.wider_dtype(origin)
@@ -35,19 +35,19 @@ def hypotheses(lab: Lab, guilt: Guilt) -> list[Hypothesis]:
     if origin.get("phase") == "initial":
         text = f"{origin['tensor'] or 'The state'} was non-finite before training began."
         found.append(Hypothesis("bad_init", text, remedies.reinitialise(origin), measured=True))
+    found += _broken_schedule(lab)
     if guilt.data_is_wrong:
         rivals = calming + wider if built_up else remedies.clipping(lab)[:1]
         rivals += remedies.safe_form(origin)
-        found.append(Hypothesis("bad_sample", describe_samples(guilt), dropping, True, rivals))
+        tests = dropping + [remedies.CLEAN_DATA] * (origin.get("phase") == "input")
+        found.append(Hypothesis("bad_sample", describe_samples(guilt), tests, True, rivals))
     if built_up and share_of_batches(lab.track.rows[1 : lab.failure], "stale_gradients") > 0.5:
         text = "The gradients are never cleared, so each update applies the sum of all so far."
         found.append(
             Hypothesis("stale_gradients", text, [remedies.CLEAR_GRADIENTS], True, calming[:1])
         )
     if origin.get("phase") == "optimizer" and not built_up:
-        text = "The optimizer's own arithmetic failed on a finite loss and finite gradients."
-        tests = [*remedies.larger_eps(lab), remedies.RESET_OPTIMIZER]
-        found.append(Hypothesis("optimizer_state", text, tests, rivals=wider))
+        found.append(_broken_optimizer(lab, origin, wider))
     if remedies.is_singular(origin) and not built_up:
         tests, rivals = remedies.safe_form(origin) + dropping, remedies.clipping(lab)[:1] + wider
         found.append(Hypothesis("singular_op", _describe_op(origin), tests, True, rivals))
@@ -69,11 +69,39 @@ def hypotheses(lab: Lab, guilt: Guilt) -> list[Hypothesis]:
     return found
 
 
+def _broken_schedule(lab: Lab) -> list[Hypothesis]:
+    rates = [row["lr"] or 0.0 for row in lab.track.rows[: lab.onset + 1]]
+    if rates[-1] >= 0:
+        return []
+    sound = [batch for batch, rate in enumerate(rates) if rate >= 0]
+    first = sound[-1] + 1 if sound else 0
+    text = f"The schedule takes the rate to {number(rates[first])} at batch {first}"
+    text += ", so each update climbs the loss." if rates[first] < 0 else "."
+    tests = [remedies.floor_rate(rate) for rate in [rate for rate in rates if rate > 0][-1:]]
+    return [Hypothesis("unstable_update", text, tests, measured=True)]
+
+
+def _broken_optimizer(lab: Lab, origin: Document, rivals: list[Change]) -> Hypothesis:
+    tests = [*remedies.larger_eps(lab), remedies.RESET_OPTIMIZER]
+    for operand in origin.get("operands", []) if remedies.op_stem(origin) == "sqrt" else []:
+        if operand["min"] < 0:
+            text = f"The optimizer takes the root of {operand['name']}, which has gone negative."
+            return Hypothesis("optimizer_state", text, tests[::-1], measured=True)
+    text = "The optimizer's own arithmetic failed on a finite loss and finite gradients."
+    return Hypothesis("optimizer_state", text, tests, rivals=rivals)
+
+
 def describe_samples(guilt: Guilt) -> str:
+    if guilt.short:
+        return (
+            f"The batch has {count(guilt.short[0], 'sample')}, against {guilt.short[1]} as a rule."
+        )
     names = guilt.samples or guilt.positions
     subject = "Sample" if guilt.samples else "The sample at position"
     oddities = sorted(guilt.oddities.values(), key=lambda oddity: not oddity.wrong)
     text = oddities[0].text if oddities else "is within the range of the others"
+    if guilt.all_spoiled:
+        return f"Every sample of the first batch is spoiled; the first {text}."
     if len(names) == 1:
         return f"{subject} {names[0]} {text}."
     subject = "Samples" if guilt.samples else "The samples at positions"

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from nanhunt.hunt import batches
-from nanhunt.hunt.experiments import Change, Judge, Outcome
+from nanhunt.hunt.experiments import Change, Judge, Outcome, site_of
 from nanhunt.probe.legs import Leg
 from nanhunt.replay.attempts import Progress
 from nanhunt.replay.comparison import difference
@@ -25,6 +25,7 @@ _SURE = 24
 _HEALTHY_POOL = 64
 _SPARE_LAUNCHES, _SPARE_SECONDS = 4, 40
 _PATIENCE_SECONDS = 600
+_WORTH_SECONDS = 10
 
 
 class Lab:
@@ -52,6 +53,7 @@ class Lab:
         # None: every experiment is a launch of its own, on the script's own data.
         self.start: Restart | None = next(filter(None, starts), None)
         self._at_onset: Restart | None = None
+        self._is_free_to_move = first is None
         self._director = self._new_director()
         self._earlier_launches = 0
         self.healthy = self._healthy_batches()
@@ -70,6 +72,12 @@ class Lab:
         patient = self._deadline is not None or time.monotonic() - self._began < _PATIENCE_SECONDS
         return self.start is not None and patient and (cheap or self.launches < _SPARE_LAUNCHES)
 
+    @property
+    def is_too_slow(self) -> bool:
+        """Each experiment would be a long rerun from the seed, and no time was granted for it."""
+        seconds = self.track.rows[self.failure]["time"]
+        return self.start is None and self._deadline is None and seconds > _PATIENCE_SECONDS
+
     def close(self) -> None:
         self._director.close()
 
@@ -85,7 +93,10 @@ class Lab:
 
     def run(self, change: Change, *, since: int | None = None) -> Outcome:
         """Apply the change from batch `since`, and train to the horizon."""
+        if self.is_too_slow:
+            return Outcome(change, 0, remark="needs a long rerun from the seed: give --max-time")
         self._progress(f"experiment: {change.label}")
+        since = self.onset if since is None and change.late else since
         data_only = not change.settings and change != UNCHANGED and not change.skip
         start = (data_only and self._at_onset) or self.start
         leg = self._leg(start, change)
@@ -100,9 +111,8 @@ class Lab:
                 if change == UNCHANGED and start and self._strays(row):
                     self._strayed = True
                     break
-                if change == UNCHANGED and start and row["batch"] == self.onset - 1:
-                    stash = self._director.stash(self._session / f"onset-{self.found.run.name}")
-                    self._at_onset = Restart(self.onset, stash) if stash else None
+                if change == UNCHANGED and start:
+                    self._leave_restart_point(row["batch"] + 1, start)
                 if death := self.judge.death(rows) or self._diverged_again(change, rows):
                     outcome.survived, outcome.remark = False, death
                 if death or row["batch"] >= self.horizon:
@@ -110,7 +120,7 @@ class Lab:
         except PlayerFault as fault:
             outcome.remark = f"could not be tried: {fault}"
         if rows and rows[-1].get("unapplied"):
-            outcome.survived, outcome.remark = None, "could not be tried: the op is inside torch"
+            outcome.survived, outcome.remark = None, "could not be tried: the op did not run"
         outcome.losses = [None] * leg.first + [row["loss"] for row in rows]
         if rows:
             outcome.batches = max(rows[-1]["batch"] - self.onset, 0)
@@ -129,12 +139,28 @@ class Lab:
             start.batch, start.order, order, order, {self.track.name: {str(start.batch): frame}}
         )
         leg.trace = [start.batch] * traced
+        origin = self.found.origin or {}
+        if self.found.crashed and origin.get("phase") == "forward" and "output" in origin:
+            # The script would die of each NaN, and cost a launch each time.
+            leg.changes = {} if traced else {"neutralise": site_of(origin)}
         row = next(self._director.play(leg), [None])[0]
         return None if row is None or row.get("partial") else row
 
     @property
     def can_try_batches(self) -> bool:
         return bool(self._at_onset or (self.start and self.start.batch == self.onset))
+
+    def _leave_restart_point(self, batch: int, start: Restart) -> None:
+        """At the onset, and at the run-up to it if a large model's snapshot is far behind."""
+        if batch == self.onset:
+            self._at_onset = self._stash(batch)
+        elif batch == self.onset - _RUN_UP and self._is_free_to_move:
+            saving = self.track.rows[batch]["time"] - self.track.rows[start.batch]["time"]
+            self.start = (saving > _WORTH_SECONDS and self._stash(batch)) or start
+
+    def _stash(self, batch: int) -> Restart | None:
+        stash = self._director.stash(self._session / f"{self.found.run.name}-{batch}")
+        return Restart(batch, stash) if stash else None
 
     def _strays(self, row: Document) -> bool:
         """Where the replay needed the seed, rewinding has yet to show that it is faithful."""
@@ -192,9 +218,9 @@ class Lab:
     def _leg(self, start: Restart | None, change: Change) -> Leg:
         first = start.batch if start else 0
         leg = Leg(first, start.order if start else None, changes=change.settings)
-        recorded = [n for n in range(first, self.horizon + 3) if self._is_whole(n)]
+        recorded = [n for n in range(first, self.horizon + 3) if self.has(n)]
         if start:
-            usable = self.healthy or recorded
+            usable = [n for n in self.healthy if n not in change.skip] or recorded
             order = [n for n in recorded if n not in change.skip]
             self.recycled |= len(order) < self.horizon - first
             leg.order = order + [
@@ -225,7 +251,8 @@ class Lab:
             return None if other is None else batches.with_data_of(frame, read(other))
         return batches.keeping(frame, everything - out) if out else None
 
-    def _is_whole(self, number: int) -> bool:
+    def has(self, number: int) -> bool:
+        """Whether that batch is kept, on every rank."""
         return all(number in track.kept for track in self.found.tracks) and number < len(
             self.track.rows
         )
@@ -233,9 +260,9 @@ class Lab:
     def _healthy_batches(self) -> list[int]:
         """Kept batches from before the trouble; if there are none, from after it."""
         earlier = range(max(self.onset - _HEALTHY_POOL, 1), self.onset)
-        pool = [n for n in earlier if self._is_whole(n) and not is_broken(self.track.rows[n])]
+        pool = [n for n in earlier if self.has(n) and not is_broken(self.track.rows[n])]
         later = range(self.failure + 1, self.failure + _HEALTHY_POOL)
-        return pool if len(pool) >= 4 else pool + [n for n in later if self._is_whole(n)]
+        return pool if len(pool) >= 4 else pool + [n for n in later if self.has(n)]
 
     def _new_director(self) -> Director:
         found, endless = self.found, self.start is not None

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from nanhunt.hunt.batches import sample_values
 from nanhunt.runs.frames import Document
-from nanhunt.units import number
+from nanhunt.units import named, number
 
 # Times the largest that healthy samples reach: beyond it the data is wrong, not merely rare.
 _FAR_OUTSIDE = 10
@@ -28,6 +28,26 @@ def _features(rows: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.stack([np.abs(finite).max(axis=1), *counts], axis=1)
 
 
+def non_finite(name: str, values: NDArray[np.float64]) -> Oddity:
+    lost = np.flatnonzero(~np.isfinite(values)).tolist()
+    where = f", at {named('element', lost)}" if len(lost) < len(values) else ""
+    return Oddity(f"holds NaN or Inf in {name}{where}", True)
+
+
+def name_of(path: str) -> str:
+    return f"`batch{path}`" if path else "the batch"
+
+
+def spoiled_samples(frame: Document) -> dict[int, Oddity]:
+    """For a batch whose NaN or Inf is known to have done harm, however usual they are."""
+    return {
+        offset + row: non_finite(name_of(path), values)
+        for path, offset, rows, _ in sample_values(frame)
+        for row, values in enumerate(rows)
+        if not np.isfinite(values).all()
+    }
+
+
 class Norms:
     def __init__(self, healthy: list[Document]) -> None:
         tables: dict[str, list[NDArray[np.float64]]] = {}
@@ -42,11 +62,11 @@ class Norms:
         for path, offset, rows, floating in sample_values(frame):
             if (usual := self._features.get(path)) is None:
                 continue
-            name = f"`batch{path}`" if path else "the batch"
+            name = name_of(path)
             typical, most = np.median(usual, axis=0), np.percentile(usual, 99.5, axis=0)
             for row, (largest, filled, lost, constant) in enumerate(_features(rows)):
                 if lost and not most[2]:
-                    oddity = Oddity(f"holds NaN or Inf in {name}", True)
+                    oddity = non_finite(name, rows[row])
                 elif floating and largest > _FAR_OUTSIDE * most[0] > 0:
                     times = number(float(f"{largest / (typical[0] or most[0]):.2g}"))
                     oddity = Oddity(

@@ -6,7 +6,8 @@ from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
 
-from nanhunt.hunt.experiments import Change
+from nanhunt.hunt import batches
+from nanhunt.hunt.experiments import Change, site_of
 from nanhunt.hunt.guilt import Guilt
 from nanhunt.hunt.lab import Lab
 from nanhunt.runs.frames import Document
@@ -24,6 +25,14 @@ SAFE_FORMS = {
     "nll_loss": "leave the term out when every label is ignored",
     "log1p": "keep the operand above -1: x.clamp(min=-1+1e-6)",
 }
+# These have no operand to clamp, so their undefined results are replaced by zeros.
+_OTHER_ADVICE = {
+    **dict.fromkeys(["ctc_loss", "cudnn_ctc_loss"], "pass zero_infinity=True"),
+    **dict.fromkeys(
+        ["linalg_eigh", "linalg_svd"], "keep the values apart: add unequal noise to the diagonal"
+    ),
+    **dict.fromkeys(["atan2", "angle"], "keep the operands off (0, 0): add 1e-6 to one"),
+}
 _LARGE_GAIN = 1e4
 _FEWEST_STAGES = 4
 
@@ -36,8 +45,14 @@ CLEAR_GRADIENTS = Change(
 RESET_OPTIMIZER = Change(
     "reset the optimizer's state",
     {"reset_optimizer": True},
-    advice="do not load the optimizer's state",
+    late=True,
+    advice="start from a fresh optimizer state, and find what wrote to it",
     line="optimizer",
+)
+CLEAN_DATA = Change(
+    "zero the data's NaN and Inf",
+    {"clean_data": True},
+    advice="find where the data gets them, or pass it through torch.nan_to_num",
 )
 
 
@@ -46,14 +61,20 @@ def op_stem(origin: Document) -> str:
     return name.removesuffix("_forward").replace("nll_loss2d", "nll_loss")
 
 
-def drop(guilt: Guilt, batch: int) -> Change:
+def drop(guilt: Guilt, lab: Lab) -> Change:
+    if guilt.short:
+        numbers = (n for n in (*lab.healthy, *range(lab.onset, lab.horizon + 3)) if lab.has(n))
+        short = tuple(n for n in numbers if batches.size(lab.frame(n)) <= guilt.short[0])
+        return Change(
+            "drop the short batch", skip=short, advice="pass drop_last=True to the loader"
+        )
     if guilt.samples:
         what = named("sample", guilt.samples)
         change = Change(
             what, samples=tuple(guilt.samples), advice=f"repair or filter {what} of the dataset"
         )
     else:
-        what = f"{named('position', guilt.positions)} of batch {batch}"
+        what = f"{named('position', guilt.positions)} of batch {lab.onset}"
         change = Change(what, positions=tuple(guilt.positions), advice="repair or filter the data")
     label = f"drop the batch with {what}" if guilt.whole_batch else f"drop {what}"
     return replace(change, label=label, whole_batch=guilt.whole_batch)
@@ -76,7 +97,7 @@ def clipping(lab: Lab) -> list[Change]:
 
 
 def lower_rates(lab: Lab) -> list[Change]:
-    rates = [row["lr"] for row in lab.track.rows[: lab.failure + 2] if row["lr"]]
+    rates = [row["lr"] for row in lab.track.rows[: lab.failure + 2] if (row["lr"] or 0) > 0]
     changes = []
     # The rate at which the run last did well, if it has been raised since.
     calm = rates[max(lab.onset - 16, 0)] if len(rates) > lab.onset else None
@@ -98,6 +119,13 @@ def lower_rates(lab: Lab) -> list[Change]:
             )
         )
     return changes
+
+
+def floor_rate(rate: float) -> Change:
+    advice = "end the schedule where training ends, or keep its rate from going below zero"
+    return Change(
+        f"hold the rate at {number(rate)}", {"lr_floor": rate}, advice=advice, line="optimizer"
+    )
 
 
 def less_momentum(lab: Lab) -> list[Change]:
@@ -144,14 +172,16 @@ def is_singular(origin: Document) -> bool:
 
 def safe_form(origin: Document) -> list[Change]:
     op = op_stem(origin)
-    if not is_singular(origin) or op not in SAFE_FORMS:
+    if not is_singular(origin):
         return []
-    site = {"op": op, "file": origin["file"], "line": origin["line"]}
-    return [
-        Change(
-            f"use the safe form of {op}", {"safe_op": site}, advice=SAFE_FORMS[op], line="origin"
-        )
-    ]
+    settings = {"neutralise": (site := site_of(origin))}
+    if op in SAFE_FORMS:
+        settings["safe_op"] = site | {"op": op}
+        return [
+            Change(f"use the safe form of {op}", settings, advice=SAFE_FORMS[op], line="origin")
+        ]
+    advice = _OTHER_ADVICE.get(op, "keep the operands in its domain, or leave the term out")
+    return [Change(f"zero {op} where it is undefined", settings, advice=advice, line="origin")]
 
 
 def reinitialise(origin: Document) -> list[Change]:

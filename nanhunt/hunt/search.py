@@ -38,7 +38,7 @@ class Search:
         findings = self._findings
         try:
             self._search()
-            findings.complete = True
+            findings.complete = not self._lab.is_too_slow
         except (OutOfTime, KeyboardInterrupt):
             findings.observations.append("The search was stopped early; this is what is known.")
         finally:
@@ -56,14 +56,13 @@ class Search:
         if suspected := next((each for each in candidates if each.measured), None):
             self._conclude(suspected, guilt, involved=guilt.data_is_wrong)
         if control.survived is not False:
-            findings.observations.append(
-                "The unchanged run did not fail again, so no fix can be tested."
-            )
+            fate = "did not fail again" if control.survived else "could not be repeated"
+            findings.observations.append(f"The unchanged run {fate}, so no fix can be tested.")
             findings.fixes += [
                 Outcome(change, 0) for change in (suspected.tests if suspected else [])
             ]
             return
-        involved = bool(guilt.positions) and self._data_is_involved(guilt)
+        involved = guilt.can_be_dropped and self._data_is_involved(guilt)
         # More wrong samples may have come to light.
         candidates = hypotheses(lab, guilt)
         upheld = next((each for each in candidates if any(map(self._saves, each.tests))), None)
@@ -84,7 +83,7 @@ class Search:
         findings = self._findings
         findings.kind, findings.explanation = hypothesis.kind, hypothesis.explanation
         findings.samples = guilt.samples if involved else None
-        findings.positions = guilt.positions if involved else None
+        findings.positions = (guilt.positions or None) if involved else None
         if involved and hypothesis.kind != "bad_sample":
             findings.explanation += f" Legitimate data sets it off. {describe_samples(guilt)}"
 
@@ -97,9 +96,7 @@ class Search:
     def _data_is_involved(self, guilt: Guilt) -> bool:
         """Without the guilty samples the run survives, and without as many others it does not."""
         lab = self._lab
-        if not self._saves(remedies.drop(guilt, lab.onset)) and not self._saves_without_alike(
-            guilt
-        ):
+        if not self._saves(remedies.drop(guilt, lab)) and not self._saves_without_alike(guilt):
             return False
         others = [n for n in range(batches.size(lab.frame(lab.onset))) if n not in guilt.positions]
         chosen = tuple(others[: len(guilt.positions)])
@@ -121,7 +118,7 @@ class Search:
         if len(alike) == len(guilt.samples):
             return False
         guilt.samples = sorted(alike)
-        return self._saves(remedies.drop(guilt, lab.onset))
+        return self._saves(remedies.drop(guilt, lab))
 
     def _skip_innocent_batch(self) -> Change:
         batch = max(self._lab.onset - 4, 0)
@@ -137,7 +134,7 @@ class Search:
             return False
         if not winner.change.settings:
             return involved
-        if hypothesis.kind == "unstable_update" and lab.onset > 4:
+        if hypothesis.kind == "unstable_update" and not hypothesis.measured and lab.onset > 4:
             # Divergence is chaotic: if any small nudge saves the run, survival proves nothing.
             findings.controls.append(placebo := lab.run(self._skip_innocent_batch()))
             return placebo.survived is False

@@ -1,7 +1,6 @@
 """One update attempt: what was seen during it, and the log row that this makes."""
 
 import math
-from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -139,8 +138,18 @@ class Batch:
     def loss(self) -> float | None:
         return sum(loss.item().real for loss in self.losses) if self.losses else None
 
+    def used_gradients(self) -> list[Gradients]:
+        """Not those left on an idle optimizer's parameters, unless a NaN is why it is idle."""
+        return [
+            each
+            for number, each in self.gradients.items()
+            if number in self.stepped
+            or not self.stepped
+            or not math.isfinite(total(each.sizes())[0])
+        ]
+
     def gradient_sizes(self) -> list[Sizes]:
-        return [sizes for each in self.gradients.values() for sizes in each.sizes()]
+        return [sizes for each in self.used_gradients() for sizes in each.sizes()]
 
     def row(self, from_the_start: dict[str, str]) -> Document:
         sizes = self.gradient_sizes()
@@ -155,7 +164,8 @@ class Batch:
             for each in self.outputs
             for sizes in ([(each, each)] if isinstance(each, float) else each.sizes())
         ]
-        groups = [group for groups in self.settings.values() for group in groups]
+        used_settings = (self.settings.get(str(number), []) for number in self.stepped)
+        groups = [g for each in list(used_settings) or self.settings.values() for g in each]
         row = {
             "batch": self.number,
             "time": round(self.seconds, 4),
@@ -168,7 +178,7 @@ class Batch:
             "grad_max": largest,
             "clipped": is_clipped(self.clip, norm, largest),
             "skipped": not self.updated or overflowed or bool(self.dropped),
-            "lr": max((g["lr"] for g in groups if type(g.get("lr")) is float), default=None),
+            "lr": max((g["lr"] for g in groups if "lr" in g), key=_gravity, default=None),
             "loss_scale": scale,
             "output_max": total(outputs)[1] if outputs else None,
         }
@@ -199,17 +209,6 @@ class Batch:
             found.add("summed_accumulation")
         return sorted(found)
 
-    def layers(self, positions: dict[int, int]) -> bytes:
-        """Float32 pairs of gradient norm and maximum, a pair for each parameter; -1 for none."""
-        table = array("f", [-1.0]) * (2 * len(positions))
-        for each in self.gradients.values():
-            for parameter, (norm, top) in zip(each.parameters, each.sizes(), strict=True):
-                if (position := positions.get(id(parameter))) is not None:
-                    # Beyond float32's range, but finite.
-                    table[2 * position] = 3.4e38 if 3.4e38 < norm < math.inf else norm
-                    table[2 * position + 1] = 3.4e38 if 3.4e38 < top < math.inf else top
-        return table.tobytes()
-
     def frame(self) -> Document:
         """What a replay needs in order to feed this batch to the script again."""
         return {
@@ -220,6 +219,11 @@ class Batch:
             "calls": self.calls,
             "settings": self.settings,
         }
+
+
+def _gravity(rate: float) -> float:
+    """A rate that is NaN or below zero says more than the highest."""
+    return rate if rate >= 0 else math.inf
 
 
 def group_settings(optimizer: Any) -> list[Document]:

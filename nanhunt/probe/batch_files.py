@@ -4,6 +4,7 @@ import os
 import time
 
 from nanhunt.probe.batch import Batch
+from nanhunt.probe.layer_index import LayerIndex
 from nanhunt.probe.retention import Retention, Stored
 from nanhunt.runs import frames
 from nanhunt.runs.track import Track
@@ -14,7 +15,7 @@ _LONGEST_WAIT = 0.05
 
 
 class BatchFiles:
-    def __init__(self, track: Track, retention: Retention, layers: dict[int, int]) -> None:
+    def __init__(self, track: Track, retention: Retention, layers: LayerIndex) -> None:
         self._track, self._retention, self._layers = track, retention, layers
         self._room = min(retention.budget // 16, 2**26)
         self._waiting: list[Batch] = []
@@ -28,7 +29,7 @@ class BatchFiles:
     def flush(self) -> None:
         waiting, self._waiting, self._flushed = self._waiting, [], time.monotonic()
         for batch in waiting:
-            data = frames.encode(batch.frame() | {"layers": batch.layers(self._layers)})
+            data = frames.encode(batch.frame() | {"layers": self._layers.table(batch)})
             if (chunk := self._chunk_for(batch.number, len(data))) is not None:
                 write_whole(self._file, data)
                 chunk.last, chunk.size = batch.number, chunk.size + len(data)

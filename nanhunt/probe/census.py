@@ -34,6 +34,7 @@ class Census:
         self._owners: list[tuple[str, str, weakref.ref[nn.Module]]] = []
         self._names: dict[int, tuple[str, str, bool]] = {}
         self._pinned: object = None
+        self.optimizers_made = 0
         # Dicts and lists of tensors that shadow the weights, such as a hand-written EMA.
         self.copies: dict[str, Any] = {}
         # Whether the ranks of a job each hold a part of the weights.
@@ -47,13 +48,15 @@ class Census:
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if not any(known is optimizer for known in self.optimizers):
             self._optimizers.append(weakref.ref(optimizer))
+            self.optimizers_made += 1
+            self.unpin()
 
     def add_scaler(self, scaler: Any) -> None:
         if not any(known is scaler for known in self.scalers):
             self._scalers.append(weakref.ref(scaler))
 
     def pin(self) -> None:
-        """Outlive the script's `main`, for the last batch's figures. A new module undoes it."""
+        """Outlive the script's `main`, for the last batch's figures, unless they are replaced."""
         if self._pinned is None:
             self._pinned = (self.roots, self.optimizers, self.scalers)
 
@@ -67,6 +70,11 @@ class Census:
     @property
     def scalers(self) -> list[Any]:
         return _alive(self._scalers)
+
+    @property
+    def trained(self) -> list[torch.Tensor]:
+        every = (p for each in self.optimizers for p in parameters_of(each))
+        return [parameter for parameter in every if parameter.requires_grad]
 
     @property
     def roots(self) -> list[nn.Module]:

@@ -8,35 +8,41 @@ from torch.optim import Optimizer
 
 from nanhunt.probe import internals
 from nanhunt.probe.census import parameters_of
-from nanhunt.probe.loop import Loop
+from nanhunt.probe.hooks import Hooks
+from nanhunt.probe.neutraliser import Neutraliser
 from nanhunt.probe.packing import tensors_in
 from nanhunt.probe.patching import wrap
 from nanhunt.probe.safe_ops import SafeOps
 from nanhunt.runs.frames import Document
 
+EDITING_DATA = {"dtype", "clean_data"}
 _NARROW = {"float32": (torch.float16, torch.bfloat16), "float64": (torch.float32,)}
 
 
 class Changes:
-    """Keys: lr, lr_scale, lr_cap, momentum, eps, weight_decay, clip, clear_gradients,
-    reset_optimizer, dtype, scale_weights, reinitialise and safe_op."""
+    """Keys: lr, lr_scale, lr_cap, lr_floor, momentum, eps, weight_decay, clip, clear_gradients,
+    clean_data, reset_optimizer, dtype, scale_weights, reinitialise, safe_op and neutralise."""
 
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+    def __init__(self, hooks: Hooks) -> None:
+        self._hooks, self._loop = hooks, hooks.loop
         self._active: Document = {}
         self._replaced: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._safe_ops: SafeOps | None = None
+        self._neutraliser: Neutraliser | None = None
         self._default_dtype: torch.dtype | None = None
         self._autocast_patched = False
         self._eager: Any = None
 
     def end(self) -> None:
         self._active = {}
+        if self._neutraliser:
+            self._neutraliser.__exit__(None, None, None)
+        self._neutraliser = None
         if self._eager:
             self._eager.__exit__(None, None, None)
         self._eager = None
         if self._safe_ops:
-            self._safe_ops.site = None
+            self._safe_ops.site, self._safe_ops.applied = None, False
         if self._default_dtype:
             torch.set_default_dtype(self._default_dtype)
         self._default_dtype = None
@@ -44,15 +50,20 @@ class Changes:
     def begin(self, changes: Document, fetched: list[Any], *, continuing: bool) -> None:
         """When `continuing`, the state already holds the changes that are made once."""
         self._active = changes
-        if internals.has_compiled() and changes.keys() & {"dtype", "safe_op"}:
+        if internals.has_compiled() and changes.keys() & {"dtype", "neutralise"}:
             self._eager = torch.compiler.set_stance("force_eager")
         if "dtype" in changes:
             self._widen(changes["dtype"])
+        if changes.keys() & EDITING_DATA:
             for tensor in (tensor for value in fetched for tensor in tensors_in(value)):
                 tensor.data = self.adjust(tensor.data)
         if "safe_op" in changes:
             self._safe_ops = self._safe_ops or SafeOps().__enter__()  # type: ignore[no-untyped-call]
-            self._safe_ops.site, self._safe_ops.applied = changes["safe_op"], False
+            self._safe_ops.site = changes["safe_op"]
+        if "neutralise" in changes:
+            self._neutraliser = Neutraliser(
+                changes["neutralise"], self._leaves_op_alone
+            ).__enter__()
         if continuing:
             return
         if changes.get("reset_optimizer"):
@@ -64,11 +75,20 @@ class Changes:
             if held.label in changes.get("reinitialise", ()):
                 held.tensor.nan_to_num_(0.0, 0.0, 0.0)
 
-    @property
-    def unapplied(self) -> bool:
-        return bool(self._safe_ops and self._safe_ops.site and not self._safe_ops.applied)
+    def end_batch(self) -> Document:
+        """What the batch's row should say of the op that is being replaced."""
+        if self._neutraliser is None:
+            return {}
+        applied = self._neutraliser.applied or bool(self._safe_ops and self._safe_ops.applied)
+        return {"struck": self._neutraliser.end_batch(), "unapplied": not applied}
+
+    def _leaves_op_alone(self) -> bool:
+        """Zeros stand in only for a safe form that cannot reach the op."""
+        return self._hooks.busy or bool(self._safe_ops and self._safe_ops.applied)
 
     def adjust(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._active.get("clean_data") and tensor.is_floating_point():
+            return tensor.nan_to_num(0.0, 0.0, 0.0)
         wide = self._active.get("dtype")
         if wide and tensor.dtype in _NARROW[wide]:
             return tensor.to(getattr(torch, wide))
@@ -76,7 +96,7 @@ class Changes:
 
     def before_first_backward(self) -> None:
         if self._active.get("clear_gradients"):
-            for parameter in self._loop.trained:
+            for parameter in self._loop.census.trained:
                 parameter.grad = None
 
     def before_update(self, optimizer: Optimizer, recorded: list[Document]) -> None:
@@ -93,6 +113,8 @@ class Changes:
             if "lr_scale" in changes or "lr_cap" in changes:
                 rate = float(new.get("lr", group["lr"])) * changes.get("lr_scale", 1)
                 new["lr"] = min(rate, changes.get("lr_cap", rate))
+            if "lr_floor" in changes and not new.get("lr", group["lr"]) >= 0:
+                new["lr"] = changes["lr_floor"]
             if "momentum" in changes and "betas" in group:
                 new["betas"] = (changes["momentum"], *new.get("betas", group["betas"])[1:])
             elif "momentum" in changes and "momentum" in group:

@@ -30,6 +30,8 @@ class Fetch:
     loader: int = -1
     # The replay leg that supplied it, if it did not come from the script's loader.
     leg: int | None = None
+    # In an experiment: the samples to collate afresh, in place of `data`.
+    recollate: list[int] | None = None
     storages: frozenset[int] = frozenset()
     size: int = 0
     reached_model: bool = False

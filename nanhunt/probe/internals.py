@@ -79,6 +79,11 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def is_distributed(types: Any) -> bool:
+    """A dispatch mode that declines a DTensor's op gets it back as plain ops on the shards."""
+    return any(hasattr(kind, "to_local") for kind in types)
+
+
 def job_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from nanhunt.probe import internals, packing, ranks, user_code
 from nanhunt.probe.batch import Batch, Gradients, StateReading, group_settings, weight_sample
-from nanhunt.probe.census import Census, Held, parameters_of
+from nanhunt.probe.census import Census, parameters_of
 from nanhunt.probe.fetches import Fetch, Fetches, Loader
 from nanhunt.probe.gauges import Reading, is_plain, largest_of, to_host
 from nanhunt.probe.latecomer import Latecomer
@@ -57,18 +57,6 @@ class Loop:
         self._evaluated: int | None = None
         self._scaled: tuple[torch.Tensor, torch.Tensor] | None = None
         self._zeroed = False
-
-    @property
-    def trained(self) -> list[torch.Tensor]:
-        every = (p for each in self.census.optimizers for p in parameters_of(each))
-        return [parameter for parameter in every if parameter.requires_grad]
-
-    def layers(self) -> list[Held]:
-        trained = {id(parameter) for parameter in self.trained}
-        return [held for held in self.census.tensors() if id(held.tensor) in trained]
-
-    def layer_positions(self) -> dict[int, int]:
-        return {id(held.tensor): position for position, held in enumerate(self.layers())}
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         self.census.add_optimizer(optimizer)
@@ -301,7 +289,7 @@ class Loop:
         return next((n for n, each in enumerate(known) if each is optimizer), -1)
 
     def _note_start_of_backward(self, batch: Batch) -> None:
-        trained = self.trained
+        trained = self.census.trained
         batch.version = internals.version(trained[-1]) if trained else None
         left = next((p.grad for p in reversed(trained) if p.grad is not None), None)
         if left is not None and len(self.census.optimizers) == 1:
@@ -327,18 +315,20 @@ class Loop:
         batch.metrics, self._early_metrics = self._early_metrics, {}
         self.listener.opened(batch)
         if batch.thorough:
-            batch.weights_before = weight_sample(self.trained)
+            batch.weights_before = weight_sample(self.census.trained)
 
     def _survey(self) -> None:
         self._began = time.monotonic()
         state = [held.tensor for held in self.census.module_tensors() if is_plain(held.tensor)]
-        variables = user_code.survey_variables(state, self.trained)
-        self.devices = {tensor.device for tensor in state + self.trained}
+        variables = user_code.survey_variables(state, self.census.trained)
+        self.devices = {tensor.device for tensor in state + self.census.trained}
         self.randomness.adopt(variables.generators, self.devices)
         self.census.copies, self.counter = variables.copies, variables.counter
-        self.census.sharded = any(ranks.shards_of(parameter) > 1 for parameter in self.trained)
+        self.census.sharded = any(
+            ranks.shards_of(parameter) > 1 for parameter in self.census.trained
+        )
         if ranks.world_size() > 1 and not self.census.sharded:
-            self._local = LocalGradients(self.trained)
+            self._local = LocalGradients(self.census.trained)
         reading = StateReading(self.census)
         for device in self.devices:
             if device.type == "cuda":
@@ -351,7 +341,7 @@ class Loop:
         self._last_site = batch.site
         if not batch.stepped:
             # A compiled optimizer step fires no hook, but leaves its mark on the weights.
-            trained = self.trained
+            trained = self.census.trained
             if trained and batch.version not in (None, internals.version(trained[-1])):
                 batch.updated = batch.cleared = self.ever_updated = True
         for number, optimizer in enumerate(self.census.optimizers):
@@ -360,7 +350,7 @@ class Loop:
         if self.census.optimizers and (last or batch.thorough or self.lost_gradients(batch)):
             batch.state = StateReading(self.census)
         before, batch.weights_before = batch.weights_before, None
-        after = None if before is None else weight_sample(self.trained)
+        after = None if before is None else weight_sample(self.census.trained)
         if before is not None and after is not None and after.shape == before.shape:
             batch.update = Reading([after.sub_(before), before], largest=False)
         self.listener.closed(batch, last=last)

@@ -15,16 +15,17 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from nanhunt.probe import conditions, packing, state
+from nanhunt.probe import conditions, internals, packing, state
 from nanhunt.probe.activations import Activations
 from nanhunt.probe.batch import Batch
 from nanhunt.probe.brakes import Brakes
-from nanhunt.probe.changes import Changes
+from nanhunt.probe.changes import EDITING_DATA, Changes
 from nanhunt.probe.channel import Channel, leave
 from nanhunt.probe.feed import Feed
 from nanhunt.probe.fetches import Fetch, Loader
 from nanhunt.probe.gauges import Fence
 from nanhunt.probe.hooks import Hooks
+from nanhunt.probe.layer_index import LayerIndex
 from nanhunt.probe.legs import Leg
 from nanhunt.probe.listener import Arguments, Listener, given_data
 from nanhunt.probe.orders import Orders
@@ -47,13 +48,12 @@ class Player(Listener):
         self._channel: Any = None
         self._leg = Leg()
         self._feed = Feed(track, self._leg, 0, endless=False)
-        self._changes = Changes(self._loop)
+        self._changes = Changes(hooks)
         self._brakes = Brakes(self._loop.census)
         # The place in the leg, or None during the batches that are wasted before it.
         self._position: int | None = None
         self._led_in = False
         self._own_first: Batch | None = None
-        self._layers: dict[int, int] = {}
         self._inquest: Inquest | None = None
         self._refetchers: dict[int, Refetcher] = {}
         self._fetched: list[tuple[Fetch, Any]] = []
@@ -104,11 +104,9 @@ class Player(Listener):
         if self._position is None:
             return
         self._position += 1
-        row = batch.row(self._loop.non_finite_at_start)
-        if self._changes.unapplied:
-            row["unapplied"] = True
+        row = batch.row(self._loop.non_finite_at_start) | self._changes.end_batch()
         if self._leg.detail_from is not None and batch.number >= self._leg.detail_from:
-            row |= self._activations.take_largest() | {"layers": batch.layers(self._layers)}
+            row |= self._activations.take_largest() | {"layers": self._layers.table(batch)}
         if self._inquest and batch.number == self._leg.trace[-1]:
             row["trace"] = self._inquest.conclude(batch, self._refetchers, last=last)
             self._inquest = None
@@ -144,15 +142,21 @@ class Player(Listener):
             return None
         if (fetch := self._feed.next_fetch(loader.number)) is None:
             return None
+        if fetch.recollate:
+            fetch.data = _collated(loader, fetch.recollate)
         self._loop.randomness.restore(fetch.after)
         return fetch, packing.unpack(fetch.data, self._changes.adjust)
 
     def fetched(self, loader: Loader, fetch: Fetch, value: Any) -> Any:
         if fetch.end:
             return value
-        if fetch.leg is None and (self._leg.edited or "dtype" in self._leg.changes):
-            edited = self._feed.edited_data(fetch) or {"data": packing.pack(value)}
-            value = packing.unpack(edited["data"], self._changes.adjust)
+        edited = self._feed.edited_data(fetch) if fetch.leg is None else None
+        if edited:
+            indices = edited.get("recollate")
+            data = _collated(loader, indices) if indices else edited["data"]
+            value = packing.unpack(data, self._changes.adjust)
+        elif fetch.leg is None and self._leg.changes.keys() & EDITING_DATA:
+            value = packing.unpack(packing.pack(value), self._changes.adjust)
         if self._inquest:
             self._inquest.arrive(value, fetch)
         if loader.number is not None or self._own_first is None:
@@ -213,7 +217,7 @@ class Player(Listener):
     def _connect(self) -> None:
         assert self._orders.director is not None
         self._channel = Channel(self._orders.director)
-        self._layers = self._loop.layer_positions()
+        self._layers = LayerIndex(self._loop.census, self._track.process["layers"])
         self._obey(
             self._channel.ask(
                 {"track": self._track.name, "process": conditions.describe(self._loop)}
@@ -262,3 +266,7 @@ class Player(Listener):
         for position, loader in enumerate(loop.fetches.loaders):
             if (iterator := loader.iterator()) is not None:
                 self._refetchers[position] = Refetcher(iterator, loop.randomness, self._track)
+
+
+def _collated(loader: Loader, indices: list[int]) -> packing.Tree:
+    return packing.pack(internals.loader_fetcher(loader.iterator())(indices))

@@ -15,6 +15,7 @@ from nanhunt.probe.batch import Batch, StateReading
 from nanhunt.probe.batch_files import BatchFiles, write_whole
 from nanhunt.probe.gauges import Fence
 from nanhunt.probe.guard import Guard
+from nanhunt.probe.layer_index import LayerIndex
 from nanhunt.probe.listener import Listener
 from nanhunt.probe.loop import Loop
 from nanhunt.probe.orders import Orders
@@ -39,6 +40,7 @@ class Recorder(Listener):
         self._process: Document = {}
         self._in_flight: deque[tuple[Batch, Fence]] = deque()
         self._log = -1
+        self._layers: LayerIndex | None = None
         self._snapshots = Snapshots(loop.census, self._retention)
         self.guard = Guard(loop, orders) if orders.guard else None
         self._failing = False
@@ -123,14 +125,15 @@ class Recorder(Listener):
         job = ranks.first_proposal("job", str(self.track.folder))
         self.track = join(self.track, Path(job), ranks.rank())
         self.track.chunk_file(0).parent.mkdir(parents=True)
-        self._batches = BatchFiles(self.track, self._retention, loop.layer_positions())
+        self._layers = LayerIndex(loop.census, [])
+        self._batches = BatchFiles(self.track, self._retention, self._layers)
         self._process = conditions.describe(loop) | {"job": Path(job).name}
-        self._describe(layers=[[held.label, held.tensor.numel()] for held in loop.layers()])
+        self._describe()
         self._log = os.open(self.track.log_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self._snapshot(0)
 
     def _describe(self, **facts: Any) -> None:
-        self._process |= facts
+        self._process |= facts | {"layers": self._layers.layers if self._layers else []}
         write_document(self.track.process_file, self._process)
 
     def _snapshot(self, number: int) -> None:
@@ -157,6 +160,8 @@ class Recorder(Listener):
             self._retention.pins.clear()
         if watch.dead_for(batch.number) <= AFTERMATH:
             self._batches.add(batch, urgent=watch.is_alert(batch.number))
+        if self._layers and len(self._process["layers"]) < self._layers.size:
+            self._describe()
         write_whole(self._log, (dumps(row) + "\n").encode())
         if self._orders.stop_when_dead and watch.is_dead_beyond_doubt(row):
             self._describe(cut_short=True, compiled=internals.has_compiled())

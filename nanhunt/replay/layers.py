@@ -28,7 +28,8 @@ class LayerGradient:
 
 def _table(tracks: Sequence[Track], batches: list[int]) -> NDArray[np.float64]:
     """By batch and layer: the norm and the maximum, over the shards if there are several."""
-    raw = [[np.frombuffer(t.batch(n)["layers"], np.float32) for n in batches] for t in tracks]
+    tables = [[t.layer_table(t.batch(n)["layers"]) for n in batches] for t in tracks]
+    raw = [[np.frombuffer(table, np.float32) for table in each] for each in tables]
     parts = np.array(raw, float).reshape(len(tracks), len(batches), -1, 2)
     whole = np.stack([np.sqrt(np.square(parts[..., 0]).sum(0)), parts[..., 1].max(0)], axis=-1)
     return np.where(parts[0] < 0, -1.0, whole)

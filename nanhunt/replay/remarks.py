@@ -71,6 +71,15 @@ def on_healthy_run(track: Track) -> list[str]:
     return [f"Non-finite values in {amount} ({batches}) did no lasting harm: they {how}."]
 
 
+def on_new_tasks(track: Track, batches: tuple[int, ...]) -> list[str]:
+    return [
+        f"The loss steps from {number(track.rows[batch - 1]['loss'])} to "
+        f"{number(track.rows[batch]['loss'])} at batch {batch}, and no update is to blame: that "
+        "looks like new data, a new term or a new model."
+        for batch in batches[-3:]
+    ]
+
+
 def on_recording(track: Track, manifest: Document) -> list[str]:
     notes, last = [], len(track.rows) - 1
     if changed := changed_sources(track):

@@ -119,6 +119,7 @@ def _birth(found: Diagnosis, origin: Document) -> str:
         "overflow": f"overflowed {origin['dtype']}",
         "invalid": f"was an invalid operation in {origin['dtype']}",
         "uninitialised": "left memory uninitialised",
+        "scalar": "was handed it as a Python number",
     }[origin["kind"]]
     op = "the gradient of " * (origin["phase"] == "backward") + op_name(origin["op"])
     module = {None: "", "": f", in {origin['root']} itself"}.get(

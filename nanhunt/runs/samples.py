@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Tree = Any
+_MOST_COLUMNS = 7
 
 
 def batch_axis(shape: list[int], size: int) -> int | None:
@@ -16,14 +17,20 @@ def batch_axis(shape: list[int], size: int) -> int | None:
 
 def leaves(tree: Tree, path: str = "") -> Iterator[tuple[str, Tree]]:
     """Each tensor, array and plain value of a packed batch, with a path like `[0]` or `.ids`."""
-    if isinstance(tree, dict) and "class" in tree and "items" not in tree:
-        for key, item in tree.get("pairs") or tree.get("fields") or []:
-            yield from leaves(item, path if key == "data" else f"{path}.{key}")
-    elif isinstance(tree, list) or (isinstance(tree, dict) and "items" in tree):
-        for position, item in enumerate(tree if isinstance(tree, list) else tree["items"]):
-            yield from leaves(item, f"{path}[{position}]")
-    else:
+    if (parts := _parts(tree, path)) is None:
         yield path, tree
+    for at, item in parts or []:
+        yield from leaves(item, at)
+
+
+def _parts(tree: Tree, path: str) -> list[tuple[str, Tree]] | None:
+    if isinstance(tree, dict) and "class" in tree and "items" not in tree:
+        pairs = tree.get("pairs") or tree.get("fields") or []
+        return [(path if key == "data" else f"{path}.{key}", item) for key, item in pairs]
+    items = tree.get("items") if isinstance(tree, dict) else tree
+    if isinstance(items, list):
+        return [(f"{path}[{position}]", item) for position, item in enumerate(items)]
+    return None
 
 
 def is_array(leaf: Tree) -> bool:
@@ -43,10 +50,34 @@ def numbers(leaf: Tree) -> NDArray[Any] | None:
     return values.reshape(leaf["shape"]) if values.dtype.kind in "biuf" else None
 
 
+def is_per_sample(items: list[Tree], size: int) -> bool:
+    """Whether it is a list with an item for each sample, and not a tuple of whole columns."""
+    if len(items) != size:
+        return False
+    arrays = (leaf for _, leaf in leaves(items) if is_array(leaf))
+    spanning = any(batch_axis(leaf["shape"], size) is not None for leaf in arrays)
+    return size > _MOST_COLUMNS or (size > 1 and not spanning)
+
+
+def columns(tree: Tree, size: int, path: str = "") -> Iterator[tuple[str, int | None, Tree]]:
+    """Each array, its path, and the one sample that it belongs to if it does not span them."""
+    items = tree.get("items") if isinstance(tree, dict) else tree
+    if isinstance(items, list) and is_per_sample(items, size):
+        for row, item in enumerate(items):
+            yield from (
+                (at, row, leaf) for at, leaf in leaves(item, f"{path}[i]") if is_array(leaf)
+            )
+    elif (parts := _parts(tree, path)) is not None:
+        for at, item in parts:
+            yield from columns(item, size, at)
+    elif is_array(tree):
+        yield path, None, tree
+
+
 def gather(tree: Tree, rows: list[int], size: int) -> Tree:
     """The given rows of a batch of `size` samples."""
     if isinstance(tree, list):
-        if len(tree) == size and all(isinstance(item, str) for item in tree):
+        if is_per_sample(tree, size):
             return [tree[row] for row in rows]
         return [gather(item, rows, size) for item in tree]
     if not isinstance(tree, dict):

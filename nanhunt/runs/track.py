@@ -1,6 +1,7 @@
 """One training process's part of a run: its log, snapshots and recent batches."""
 
 import os
+import struct
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +14,7 @@ FIGURES = (
     "loss",
     "grad_norm",
     "grad_max",
+    "lr",
     "loss_scale",
     "param_norm",
     "update_ratio",
@@ -108,6 +110,11 @@ class Track:
 
     def batch(self, number: int) -> Document:
         return read_frame(*self.kept[number])
+
+    def layer_table(self, stored: bytes) -> bytes:
+        """A batch's figures for each layer. Those that were not yet trained then have -1."""
+        size = 2 * len(self.process["layers"])
+        return (stored + struct.pack("<f", -1) * size)[: 4 * size]
 
     def step(self, batch: int) -> int | None:
         """The script's own number for `batch`, where that is known."""

@@ -1,12 +1,14 @@
 """Read a batch log for lasting harm: whether there is any, where it struck, where it began."""
 
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
 from nanhunt.runs.frames import Document
 from nanhunt.timeline.curves import curve_of
 from nanhunt.timeline.drift import relapse
+from nanhunt.timeline.new_task import SETTLED, new_task_near
 from nanhunt.timeline.onset import final_excursion
 from nanhunt.timeline.watch import is_finite
 
@@ -20,6 +22,8 @@ class Harm:
     verdict: str  # healthy, diverged, non_finite, or inconclusive if a guard stopped the run
     onset: int | None = None
     failing: int | None = None
+    # Batches at which the loss stepped up and no update was to blame.
+    new_tasks: tuple[int, ...] = ()
 
 
 def is_broken(row: Document) -> bool:
@@ -39,18 +43,31 @@ def assess(rows: list[Document]) -> Harm:
     if rows and rows[-1].get("guard") == "stop":
         last = len(rows) - 1
         return Harm("inconclusive", onset_before(rows, last), last if is_broken(rows[-1]) else None)
-    excursion = final_excursion(*series(rows))
-    if excursion and excursion.lasting:
-        return Harm("diverged", rows[excursion.start]["batch"])
-    # With Adam, a run is often lost at a loss only two or three times its best.
-    with np.errstate(all="ignore"):
-        setback = relapse(curve_of(rows, "loss"), curve_of(rows, "grad_norm"))
-    return Harm("diverged", setback.start) if setback and setback.harmful else Harm("healthy")
+    new_tasks: tuple[int, ...] = ()
+    while (start := _start_of_divergence(rows)) is not None:
+        if (step := new_task_near(rows, start)) is None:
+            return Harm("diverged", rows[start]["batch"], new_tasks=new_tasks)
+        new_tasks, rows = (*new_tasks, rows[step]["batch"]), rows[step:]
+    return Harm("healthy", new_tasks=new_tasks)
 
 
 def onset_before(rows: list[Document], failing: int) -> int:
-    excursion = final_excursion(*series(rows[:failing]))
-    return int(rows[excursion.start if excursion else failing]["batch"])
+    before = rows[:failing]
+    while excursion := final_excursion(*series(before)):
+        if (step := new_task_near(before, excursion.start, fewest=SETTLED)) is None:
+            return int(before[excursion.start]["batch"])
+        before = before[step:]
+    return int(rows[failing]["batch"])
+
+
+def _start_of_divergence(rows: list[Document]) -> int | None:
+    excursion = final_excursion(*series(rows))
+    if excursion and excursion.lasting:
+        return excursion.start
+    # With Adam, a run is often lost at a loss only two or three times its best.
+    with np.errstate(all="ignore"):
+        setback = relapse(curve_of(rows, "loss"), curve_of(rows, "grad_norm"))
+    return setback.start - rows[0]["batch"] if setback and setback.harmful else None
 
 
 def series(rows: list[Document]) -> tuple[np.ndarray, np.ndarray]:
@@ -70,12 +87,8 @@ def start_of_breakage(rows: list[Document], end: int) -> int:
 
 
 def _first_lasting_harm(rows: list[Document]) -> int | None:
-    checked = [n for n, row in enumerate(rows) if "spoiled" in row]
-    if checked and rows[checked[-1]]["spoiled"]:
-        clean = max((n for n in checked if not rows[n]["spoiled"]), default=-1)
-        unchecked = range(clean + 1, len(rows))
-        first = next(n for n in unchecked if is_broken(rows[n]) and not is_routine_skip(rows[n]))
-        return start_of_breakage(rows, first)
+    if (spoiled := _start_of_spoiled_state(rows)) is not None:
+        return spoiled
     end = len(rows)
     gave_up = bool(rows and rows[-1].get("partial"))
     if gave_up and not is_broken(rows[-1]):
@@ -92,6 +105,21 @@ def _first_lasting_harm(rows: list[Document]) -> int | None:
         ):
             return start
     return _start_of_collapse(rows[:end]) or _start_of_idling(rows[:end])
+
+
+def _start_of_spoiled_state(rows: list[Document]) -> int | None:
+    """Spoiled to the end, or for so long that it was a lost model and no trial that was undone."""
+    checks = [n for n, row in enumerate(rows) if "spoiled" in row]
+    clean = -1
+    for spoiled, group in groupby(checks, key=lambda n: bool(rows[n]["spoiled"])):
+        first, last = (stretch := list(group))[0], stretch[-1]
+        if not spoiled:
+            clean = last
+        elif last == checks[-1] or last - first >= _LASTING_SKIPS:
+            unchecked = range(clean + 1, first + 1)
+            broken = (n for n in unchecked if is_broken(rows[n]) and not is_routine_skip(rows[n]))
+            return start_of_breakage(rows, next(broken))
+    return None
 
 
 def _start_of_collapse(rows: list[Document]) -> int | None:

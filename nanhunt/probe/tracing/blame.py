@@ -43,11 +43,11 @@ class Blame:
         self._taints: dict[Value, Taint] = {}
         self._host_read: Taint | None = None
         self._usual = {
-            step.site
+            (step.site, position)
             for step in steps
-            if step.batch in healthy_batches
-            and step.place.phase != "between"
-            and any(value.bad for value in step.outputs)
+            if step.batch in healthy_batches and step.place.phase != "between"
+            for position, value in enumerate(step.outputs)
+            if value.bad
         }
         for step in steps:
             self._follow(step)
@@ -58,7 +58,8 @@ class Blame:
         taint = min(taints, key=lambda each: each.rank, default=None)
         # A constant infinity that reached the harm as it is: blame the op that let it in.
         if taint is not None and taint.benign:
-            unusual = (step for step in taint.path() if step.site not in self._usual)
+            sites = {site for site, _ in self._usual}
+            unusual = (step for step in taint.path() if step.site not in sites)
             birth = next(unusual, taint.step) if self._usual else taint.step
             return Taint(birth, birth)
         return taint
@@ -80,7 +81,7 @@ class Blame:
                 self._taints[output] = self._taint(step, output, sources)
 
     def _taint(self, step: Step, output: Value, sources: list[tuple[Value, Taint]]) -> Taint:
-        usual = step.site in self._usual
+        usual = (step.site, step.outputs.index(output)) in self._usual
         if step.arrival:
             made_here = [t for _, t in sources if t.found is None and not t.benign]
             if not made_here:

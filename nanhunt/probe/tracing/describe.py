@@ -21,6 +21,8 @@ _SINGULAR = frozenset(
         "asin",
         "atan2",
         "atanh",
+        "ctc_loss",
+        "cudnn_ctc_loss",
         "digamma",
         "div",
         "erfinv",
@@ -50,7 +52,10 @@ def origin(taint: Taint, *, first_batch: bool, loaderless: bool) -> Document:
     if step.node is not None and step.forward_op is None:
         place = place._replace(**_from_anomaly_mode(step.node))
     facts: Document = place._asdict() | {"batch": step.batch, "path": _path(taint)}
-    if step.arrival or taint.found is not None:
+    if taint.found is not None and taint.found.held == ("scalar", taint.found.name):
+        value = next((output for output in step.outputs if output.bad), taint.found)
+        facts |= {"op": step.op, "kind": "scalar", "operands": _operands(step)}
+    elif step.arrival or taint.found is not None:
         value = taint.found or step.outputs[0]
         facts |= {"op": None, "tensor": value.held[1] if value.held else None}
         facts["kind"] = "data" if step.arrival else "untraced"
@@ -67,6 +72,7 @@ def origin(taint: Taint, *, first_batch: bool, loaderless: bool) -> Document:
             "backward_op": step.op if step.node is not None else None,
             "kind": _kind(step, value, operands),
             "operands": operands,
+            "output": step.outputs.index(value) if step.node is None else 0,
         }
     dtype = value.dtype.to_real()
     limit = torch.finfo(dtype).max

@@ -65,7 +65,7 @@ class Inquest:
             node.register_hook(lambda grads, _, node=node: self._node_returned(node, grads))
 
     def after_backward(self) -> None:
-        grads = (p.grad for p in self._loop.trained if p.grad is not None)
+        grads = (p.grad for p in self._loop.census.trained if p.grad is not None)
         self._gradients = [v for grad in grads if (v := self._tracer.observe("gradient", grad))]
 
     def conclude(self, batch: Batch, refetchers: dict[int, Refetcher], *, last: bool) -> Document:

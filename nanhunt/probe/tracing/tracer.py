@@ -37,8 +37,7 @@ class Tracer(internals.DispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(hasattr(kind, "to_local") for kind in types):
-            # A DTensor's op comes back as plain ops on this rank's shards.
+        if internals.is_distributed(types):
             return NotImplemented
         if self._paused() or getattr(op, "is_view", True) or op.namespace == "profiler":
             return op(*args, **kwargs)

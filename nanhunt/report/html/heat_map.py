@@ -88,10 +88,11 @@ def gradient_heat_map(
         last = min(last, first + _MOST_COLUMNS - 1 if failing is None else failing + _AFTER)
     batches = _fewer(sorted(n for n in {*track.kept, *tables} if first <= n <= last))
     try:
-        raw = [track.batch(n)["layers"] if n in track.kept else tables[n] for n in batches]
+        stored = (track.batch(n)["layers"] if n in track.kept else tables[n] for n in batches)
+        raw = list(map(track.layer_table, stored))
     except (NanhuntError, OSError):
         return None
-    if not raw or any(len(each) != 8 * len(layers) for each in raw):
+    if not raw:
         return None
     sizes = np.array([np.frombuffer(each, np.float32)[::2] for each in raw], float).T
     sizes[sizes >= _STORED_INF] = np.inf
