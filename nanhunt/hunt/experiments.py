@@ -23,6 +23,8 @@ class Change:
     samples: tuple[int, ...] = ()
     # Positions to take out of the onset's batch, for data that has no indices.
     positions: tuple[int, ...] = ()
+    # For such data too: batches and positions at which the like comes again.
+    recurrences: tuple[tuple[int, int], ...] = ()
     # Take out the whole batch in which they occur.
     whole_batch: bool = False
     skip: tuple[int, ...] = ()

@@ -22,6 +22,8 @@ _MOST_LAUNCHES = 12
 class Guilt:
     positions: list[int] = field(default_factory=list)
     samples: list[int] | None = None
+    # For data without indices: the later batches and positions that hold wrong samples too.
+    recurrences: list[tuple[int, int]] = field(default_factory=list)
     oddities: dict[int, Oddity] = field(default_factory=dict)
     observations: list[str] = field(default_factory=list)
     # The sample does its harm through the others, as a long one does by having them padded.

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from nanhunt.hunt import remedies
+from nanhunt.hunt import batches, remedies
+from nanhunt.hunt.beginning import Beginning
 from nanhunt.hunt.experiments import Change
 from nanhunt.hunt.guilt import Guilt
 from nanhunt.hunt.lab import Lab
@@ -11,6 +12,8 @@ from nanhunt.runs.frames import Document
 from nanhunt.units import count, listing, number
 
 _SMALL_DTYPES = ("float16", "bfloat16")
+# Times the usual loss.
+_LEAP, _RUN_OFF = 100, 1e4
 
 
 @dataclass
@@ -25,7 +28,7 @@ class Hypothesis:
     rivals: list[Change] = field(default_factory=list)
 
 
-def hypotheses(lab: Lab, guilt: Guilt) -> list[Hypothesis]:
+def hypotheses(lab: Lab, guilt: Guilt, beginning: Beginning) -> list[Hypothesis]:
     origin = lab.found.origin or {}
     dropping = [remedies.drop(guilt, lab)] if guilt.can_be_dropped else []
     built_up = lab.found.failing is None or lab.onset < lab.failure
@@ -41,6 +44,17 @@ def hypotheses(lab: Lab, guilt: Guilt) -> list[Hypothesis]:
         rivals += remedies.safe_form(origin)
         tests = dropping + [remedies.CLEAN_DATA] * (origin.get("phase") == "input")
         found.append(Hypothesis("bad_sample", describe_samples(guilt), tests, True, rivals))
+    elif built_up and (leap := _describe_unseen_targets(lab)):
+        found.append(Hypothesis("bad_sample", leap, [], True, remedies.clipping(lab)))
+    # Clipping tames a wrong sample too, and that is no sign of unstable updates.
+    data_is_suspect = any(each.kind == "bad_sample" for each in found)
+    if built_up and not data_is_suspect and _has_no_lower_bound(lab):
+        text = (
+            "The loss runs off towards minus infinity, so it has no lower bound and any change of "
+            "rate only puts that off. Check its sign, that NLLLoss gets log-probabilities, and "
+            "that binary targets lie between 0 and 1."
+        )
+        return [*found, Hypothesis("unknown", text, [], measured=True)]
     if built_up and share_of_batches(lab.track.rows[1 : lab.failure], "stale_gradients") > 0.5:
         text = "The gradients are never cleared, so each update applies the sum of all so far."
         found.append(
@@ -48,25 +62,63 @@ def hypotheses(lab: Lab, guilt: Guilt) -> list[Hypothesis]:
         )
     if origin.get("phase") == "optimizer" and not built_up:
         found.append(_broken_optimizer(lab, origin, wider))
+    elif origin.get("kind") == "overflow" and remedies.steps_many_times(lab):
+        text = "The optimizer takes many steps in one batch, and they are too large for this model."
+        found.append(Hypothesis("unstable_update", text, remedies.lower_rates(lab)))
     if remedies.is_singular(origin) and not built_up:
         tests, rivals = remedies.safe_form(origin) + dropping, remedies.clipping(lab)[:1] + wider
-        found.append(Hypothesis("singular_op", _describe_op(origin), tests, True, rivals))
-    trace = guilt.trace if built_up else lab.found.trace
+        if origin["dtype"] in _SMALL_DTYPES:
+            # Rounding may be all that took the operand out of the op's domain.
+            found.append(_narrow_dtype(origin, wider, remedies.safe_form(origin)))
+        measured = origin["phase"] != "optimizer"
+        found.append(Hypothesis("singular_op", _describe_op(origin), tests, measured, rivals))
+    trace = beginning.trace or (guilt.trace if built_up else lab.found.trace)
     if gain := remedies.amplifiers(trace):
         tests = remedies.tame(trace, *gain[:2]) + dropping
         rivals = remedies.clipping(lab)[:1] + wider
         found.append(Hypothesis("amplification", _describe_gain(*gain), tests, True, rivals))
+    if norms := beginning.oversized:
+        text = f"The initial weights are far too large. Spectral norms: {_largest_of(norms)}."
+        found.append(Hypothesis("bad_init", text, [remedies.shrink(norms)], True, calming[:2]))
     if origin.get("dtype") in _SMALL_DTYPES or (wider and not built_up):
-        text = (
-            f"{origin['dtype']} cannot hold this computation (its limit is "
-            f"{number(origin['limit'])}); in a wider dtype the failure is gone, not just later."
-        )
-        found.append(Hypothesis("precision", text, wider, rivals=remedies.clipping(lab)[:1]))
-    if built_up or (origin.get("kind") == "overflow" and _last_update(lab) > 1):
+        found.append(_narrow_dtype(origin, wider, remedies.clipping(lab)[:1]))
+    thrown = origin.get("kind") == "overflow" and _last_update(lab) > 1
+    if (built_up or thrown) and not data_is_suspect:
         found.append(Hypothesis("unstable_update", _describe_updates(lab), calming, rivals=wider))
     if built_up and (tests := remedies.safe_form(origin)):
         found.append(Hypothesis("singular_op", _describe_op(origin), tests))
     return found
+
+
+def _narrow_dtype(origin: Document, tests: list[Change], rivals: list[Change]) -> Hypothesis:
+    lack = f"its limit is {number(origin['limit'])}"
+    lack = "it rounds an operand too coarsely" if origin["kind"] == "invalid" else lack
+    text = (
+        f"{origin['dtype']} cannot hold this computation ({lack}); in a wider dtype the failure "
+        "is gone, not just later."
+    )
+    return Hypothesis("precision", text, tests, rivals=rivals)
+
+
+def _has_no_lower_bound(lab: Lab) -> bool:
+    rows = lab.track.rows[: lab.found.failing]
+    losses = [row["loss"] for row in rows if row["loss"] is not None]
+    usual = max(map(abs, losses[:3]), default=0)
+    return len(losses) > 8 and max(losses[-6:]) < 0 and losses[-1] < -_RUN_OFF * usual
+
+
+def _describe_unseen_targets(lab: Lab) -> str | None:
+    """A loss that leaps on ordinary outputs, in a script whose targets could not be recorded."""
+    if lab.onset < 4 or not lab.has(lab.onset) or not batches.lacks_targets(lab.frame(lab.onset)):
+        return None
+    *before, at = lab.track.rows[max(lab.onset - 16, 0) : lab.onset + 1]
+    loss, output = (max(abs(row[key] or 0) for row in before) for key in ("loss", "output_max"))
+    if not (0 < _LEAP * loss < abs(at["loss"] or 0) and 0 < (at["output_max"] or 0) < 3 * output):
+        return None
+    return (
+        f"The loss leaps at batch {lab.onset} while the model's output stays ordinary, which "
+        "points to that batch's targets. With a DataLoader, the sample could be named."
+    )
 
 
 def _broken_schedule(lab: Lab) -> list[Hypothesis]:
@@ -123,13 +175,16 @@ def _describe_op(origin: Document) -> str:
     )
 
 
-def _describe_gain(norms: dict[str, float], gain: float, stages: int) -> str:
+def _largest_of(norms: dict[str, float]) -> str:
     largest = sorted(norms, key=lambda name: -norms[name])[:3]
-    weights = ", ".join(f"{name} {number(norms[name])}" for name in largest)
+    return ", ".join(f"{name} {number(norms[name])}" for name in largest)
+
+
+def _describe_gain(norms: dict[str, float], gain: float, stages: int) -> str:
     stage = "time step" if len(norms) == 1 else "layer"
     return (
         f"Values grow inside one pass, {number(gain)} times a {stage} over {stages:,} {stage}s. "
-        f"Spectral norms: {weights}."
+        f"Spectral norms: {_largest_of(norms)}."
     )
 
 

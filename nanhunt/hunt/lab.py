@@ -14,6 +14,7 @@ from nanhunt.replay.comparison import difference
 from nanhunt.replay.diagnosis import Diagnosis
 from nanhunt.replay.director import Director, PlayerFault
 from nanhunt.replay.restarts import Restart, Restarts
+from nanhunt.replay.settling import may_be_numeric
 from nanhunt.runs.frames import Document
 from nanhunt.runs.track import Track
 from nanhunt.timeline.harm import is_broken
@@ -108,6 +109,9 @@ class Lab:
                 self._progress(
                     f"experiment: {change.label}, batch {row['batch']} of {self.horizon}"
                 )
+                if row["batch"] == self.onset and row["cut_short"]:
+                    outcome.remark = "could not be tried: the script's own batch was too short"
+                    break
                 if change == UNCHANGED and start and self._strays(row):
                     self._strayed = True
                     break
@@ -129,7 +133,12 @@ class Lab:
         return outcome
 
     def try_batch(
-        self, frame: Document, *, early: bool = False, traced: bool = False
+        self,
+        frame: Document,
+        *,
+        early: bool = False,
+        traced: bool = False,
+        changes: Document | None = None,
     ) -> Document | None:
         """One batch, on the state at the onset or on the earlier one. None if the script dies."""
         start = self.start if early or not self._at_onset else self._at_onset
@@ -143,7 +152,10 @@ class Lab:
         if self.found.crashed and origin.get("phase") == "forward" and "output" in origin:
             # The script would die of each NaN, and cost a launch each time.
             leg.changes = {} if traced else {"neutralise": site_of(origin)}
+        leg.changes, leg.changes_from = leg.changes | (changes or {}), start.batch
         row = next(self._director.play(leg), [None])[0]
+        if row and row["cut_short"]:
+            row = next(self._director.play(leg), [None])[0]
         return None if row is None or row.get("partial") else row
 
     @property
@@ -185,9 +197,14 @@ class Lab:
     def _judge_ending(self, outcome: Outcome, rows: list[Document]) -> None:
         last = rows[-1]["batch"] if rows else -1
         if rows and (rows[-1].get("partial") or is_broken(rows[-1])) and last < self.horizon:
-            numeric = last >= self.onset or is_broken(rows[-1])
-            outcome.survived = False if numeric else None
-            outcome.remark = f"the script stopped at {last}"
+            self._director.let_end()
+            ending = self._director.ending or {}
+            gave_up = last >= self.onset and (may_be_numeric(ending) or self._died_as_recorded())
+            if gave_up or is_broken(rows[-1]):
+                outcome.survived, outcome.remark = False, f"the script stopped at {last}"
+            else:
+                how = f"raised {ending['error']}" if ending else "stopped"
+                outcome.remark = f"could not be tried: the script {how} at {last}"
         elif last >= self.failure and self._died_as_recorded():
             outcome.survived, outcome.remark = False, f"the script stopped at {last}"
         elif last <= self.failure:
@@ -246,6 +263,7 @@ class Lab:
             at for at, index in enumerate(batches.indices(frame) or []) if index in change.samples
         }
         out |= set(change.positions) if number == self.onset and track is self.track else set()
+        out |= {at for batch, at in change.recurrences if batch == number and track is self.track}
         if (out and (change.whole_batch or out >= everything)) or (live and number in change.skip):
             other = next((n for n in self.healthy if n not in change.skip), None)
             return None if other is None else batches.with_data_of(frame, read(other))

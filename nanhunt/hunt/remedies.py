@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from nanhunt.hunt import batches
+from nanhunt.hunt.beginning import blew_up_at_once
 from nanhunt.hunt.experiments import Change, site_of
 from nanhunt.hunt.guilt import Guilt
 from nanhunt.hunt.lab import Lab
@@ -75,7 +76,9 @@ def drop(guilt: Guilt, lab: Lab) -> Change:
         )
     else:
         what = f"{named('position', guilt.positions)} of batch {lab.onset}"
+        what += f" and {len(guilt.recurrences):,} more like it" if guilt.recurrences else ""
         change = Change(what, positions=tuple(guilt.positions), advice="repair or filter the data")
+        change = replace(change, recurrences=tuple(guilt.recurrences))
     label = f"drop the batch with {what}" if guilt.whole_batch else f"drop {what}"
     return replace(change, label=label, whole_batch=guilt.whole_batch)
 
@@ -108,17 +111,31 @@ def lower_rates(lab: Lab) -> list[Change]:
                 f"cap the rate at {number(calm)}", {"lr_cap": calm}, advice=advice, line="optimizer"
             )
         )
-    for factor in (0.3, 0.1):
-        advice = f"multiply lr by {factor}"
+    for factor in _rate_factors(lab):
+        advice = f"multiply lr by {factor:g}"
         changes.append(
             Change(
-                f"lower the rate to {factor} times",
+                f"lower the rate to {factor:g} times",
                 {"lr_scale": factor},
                 advice=advice,
                 line="optimizer",
             )
         )
     return changes
+
+
+def _rate_factors(lab: Lab) -> list[float]:
+    """A rate that never worked may be off by decades: aim at a first update of a tenth or less."""
+    if not blew_up_at_once(lab):
+        return [0.3, 0.1]
+    ratio = lab.found.row(0).get("update_ratio") or 0
+    decades = max(math.ceil(math.log10(ratio)) + 1, 2) if 0 < ratio < math.inf else 2
+    return [0.3, 0.1, 10.0**-decades, 10.0 ** -(decades + 1)]
+
+
+def steps_many_times(lab: Lab) -> bool:
+    """L-BFGS runs a whole search inside one `step`."""
+    return _setting(lab, "tolerance_grad") is not None
 
 
 def floor_rate(rate: float) -> Change:
@@ -166,8 +183,8 @@ def wider_dtype(origin: Document) -> list[Change]:
 
 def is_singular(origin: Document) -> bool:
     """Outside its domain, at an infinite slope, or an exponential that was given no bound."""
-    in_the_model = origin.get("phase") in ("forward", "backward", "between")
-    return in_the_model and (origin["kind"] == "invalid" or op_stem(origin) in ("exp", "expm1"))
+    in_a_batch = origin.get("phase") in ("forward", "backward", "optimizer", "between")
+    return in_a_batch and (origin["kind"] == "invalid" or op_stem(origin) in ("exp", "expm1"))
 
 
 def safe_form(origin: Document) -> list[Change]:
@@ -189,6 +206,14 @@ def reinitialise(origin: Document) -> list[Change]:
         return []
     advice = f"initialise {name}, or load a sound checkpoint"
     return [Change(f"zero the bad values of {name}", {"reinitialise": [name]}, advice=advice)]
+
+
+def shrink(norms: dict[str, float]) -> Change:
+    return Change(
+        "scale those weights to a spectral norm of 1",
+        {"scale_weights": {name: 1 / norm for name, norm in norms.items()}},
+        advice="initialise them in proportion to 1 / sqrt(fan_in), as torch does by default",
+    )
 
 
 def amplifiers(trace: Document) -> tuple[dict[str, float], float, int] | None:

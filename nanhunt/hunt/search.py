@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from nanhunt.hunt import batches, remedies
+from nanhunt.hunt.beginning import examine_beginning
 from nanhunt.hunt.experiments import Change, Outcome
 from nanhunt.hunt.guilt import Guilt, find_guilt, norms_of
 from nanhunt.hunt.hypotheses import Hypothesis, describe_samples, hypotheses
@@ -50,9 +51,9 @@ class Search:
         lab, findings = self._lab, self._findings
         control = lab.reproduce()
         findings.controls.append(control)
-        guilt = find_guilt(lab)
-        findings.observations += guilt.observations
-        candidates = hypotheses(lab, guilt)
+        guilt, beginning = find_guilt(lab), examine_beginning(lab)
+        findings.observations += guilt.observations + beginning.observations
+        candidates = hypotheses(lab, guilt, beginning)
         if suspected := next((each for each in candidates if each.measured), None):
             self._conclude(suspected, guilt, involved=guilt.data_is_wrong)
         if control.survived is not False:
@@ -64,7 +65,7 @@ class Search:
             return
         involved = guilt.can_be_dropped and self._data_is_involved(guilt)
         # More wrong samples may have come to light.
-        candidates = hypotheses(lab, guilt)
+        candidates = hypotheses(lab, guilt, beginning)
         upheld = next((each for each in candidates if any(map(self._saves, each.tests))), None)
         if upheld is not None:
             self._conclude(upheld, guilt, involved=involved or upheld.kind == "bad_sample")
@@ -77,6 +78,10 @@ class Search:
             self._conclude(
                 Hypothesis(findings.kind, findings.explanation, []), guilt, involved=True
             )
+        elif suspected and suspected.rivals:
+            # With no cure for the cause, a way around it is worth a launch.
+            self._saves(suspected.rivals[0])
+            self._compare(suspected.rivals)
         self._note_method()
 
     def _conclude(self, hypothesis: Hypothesis, guilt: Guilt, *, involved: bool) -> None:
@@ -108,16 +113,16 @@ class Search:
     def _saves_without_alike(self, guilt: Guilt) -> bool:
         """A dataset with one wrong sample often has more, which strike later."""
         lab = self._lab
-        if not (guilt.data_is_wrong and guilt.samples):
+        if not guilt.data_is_wrong:
             return False
-        norms, alike = norms_of(lab), set(guilt.samples)
-        for number in range(lab.onset, lab.horizon + 1):
-            if number in lab.track.kept and (indices := batches.indices(lab.frame(number))):
-                oddities = norms.oddities(lab.frame(number))
-                alike |= {indices[position] for position in oddities if oddities[position].wrong}
-        if len(alike) == len(guilt.samples):
-            return False
-        guilt.samples = sorted(alike)
+        norms = norms_of(lab)
+        for number in filter(lab.has, range(lab.onset, lab.horizon + 1)):
+            oddities, indices = norms.oddities(frame := lab.frame(number)), batches.indices(frame)
+            wrong = [position for position in oddities if oddities[position].wrong]
+            if guilt.samples and indices:
+                guilt.samples = sorted({*guilt.samples, *(indices[at] for at in wrong)})
+            elif not guilt.samples and number > lab.onset:
+                guilt.recurrences += [(number, position) for position in wrong]
         return self._saves(remedies.drop(guilt, lab))
 
     def _skip_innocent_batch(self) -> Change:

@@ -106,10 +106,12 @@ class Batch:
     seconds: float = 0.0
 
     fetches: list[Fetch] = field(default_factory=list)
-    # Without a loader: the random states that led here, and the arguments of the model.
+    # Without a loader: the random states that led here, and each pass's data by name.
     lead_in: Document | None = None
     start: Document | None = None
     calls: list[packing.Tree] = field(default_factory=list)
+    # How many backward passes came before the last of those.
+    calls_after: int = 0
     settings: dict[str, list[Document]] = field(default_factory=dict)
 
     losses: list[torch.Tensor] = field(default_factory=list)

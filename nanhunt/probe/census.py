@@ -77,6 +77,15 @@ class Census:
         return [parameter for parameter in every if parameter.requires_grad]
 
     @property
+    def trained_devices(self) -> set[torch.device]:
+        groups = (group for each in self.optimizers for group in each.param_groups)
+        return {parameter.device for group in groups for parameter in group["params"]}
+
+    @property
+    def has_lazy_weights(self) -> bool:
+        return any(nn.parameter.is_lazy(p) for root in self.roots for p in root.parameters())
+
+    @property
     def roots(self) -> list[nn.Module]:
         self._refresh()
         return _alive(self._roots)
@@ -173,7 +182,9 @@ _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    """Not those of a lazy module that has yet to be called."""
+    every = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return [parameter for parameter in every if type(parameter) is not nn.UninitializedParameter]
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

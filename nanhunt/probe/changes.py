@@ -1,5 +1,6 @@
 """An experiment's changes to a script that runs unchanged."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,10 +14,10 @@ from nanhunt.probe.neutraliser import Neutraliser
 from nanhunt.probe.packing import tensors_in
 from nanhunt.probe.patching import wrap
 from nanhunt.probe.safe_ops import SafeOps
+from nanhunt.probe.widener import NARROW, Widener
 from nanhunt.runs.frames import Document
 
 EDITING_DATA = {"dtype", "clean_data"}
-_NARROW = {"float32": (torch.float16, torch.bfloat16), "float64": (torch.float32,)}
 
 
 class Changes:
@@ -29,29 +30,21 @@ class Changes:
         self._replaced: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._safe_ops: SafeOps | None = None
         self._neutraliser: Neutraliser | None = None
-        self._default_dtype: torch.dtype | None = None
         self._autocast_patched = False
-        self._eager: Any = None
+        self._undoing = ExitStack()
 
     def end(self) -> None:
         self._active = {}
-        if self._neutraliser:
-            self._neutraliser.__exit__(None, None, None)
+        self._undoing.close()
         self._neutraliser = None
-        if self._eager:
-            self._eager.__exit__(None, None, None)
-        self._eager = None
         if self._safe_ops:
             self._safe_ops.site, self._safe_ops.applied = None, False
-        if self._default_dtype:
-            torch.set_default_dtype(self._default_dtype)
-        self._default_dtype = None
 
     def begin(self, changes: Document, fetched: list[Any], *, continuing: bool) -> None:
         """When `continuing`, the state already holds the changes that are made once."""
         self._active = changes
         if internals.has_compiled() and changes.keys() & {"dtype", "neutralise"}:
-            self._eager = torch.compiler.set_stance("force_eager")
+            self._undoing.enter_context(torch.compiler.set_stance("force_eager"))
         if "dtype" in changes:
             self._widen(changes["dtype"])
         if changes.keys() & EDITING_DATA:
@@ -61,9 +54,8 @@ class Changes:
             self._safe_ops = self._safe_ops or SafeOps().__enter__()  # type: ignore[no-untyped-call]
             self._safe_ops.site = changes["safe_op"]
         if "neutralise" in changes:
-            self._neutraliser = Neutraliser(
-                changes["neutralise"], self._leaves_op_alone
-            ).__enter__()
+            self._neutraliser = Neutraliser(changes["neutralise"], self._leaves_op_alone)
+            self._undoing.enter_context(self._neutraliser)
         if continuing:
             return
         if changes.get("reset_optimizer"):
@@ -90,7 +82,7 @@ class Changes:
         if self._active.get("clean_data") and tensor.is_floating_point():
             return tensor.nan_to_num(0.0, 0.0, 0.0)
         wide = self._active.get("dtype")
-        if wide and tensor.dtype in _NARROW[wide]:
+        if wide and tensor.dtype in NARROW[wide]:
             return tensor.to(getattr(torch, wide))
         return tensor
 
@@ -99,7 +91,7 @@ class Changes:
             for parameter in self._loop.census.trained:
                 parameter.grad = None
 
-    def before_update(self, optimizer: Optimizer, recorded: list[Document]) -> None:
+    def set_hyperparameters(self, optimizer: Optimizer, recorded: list[Document]) -> None:
         changes = self._active
         self.after_update()
         for number, group in enumerate(optimizer.param_groups):
@@ -122,10 +114,12 @@ class Changes:
             new = {key: value for key, value in new.items() if value != group[key]}
             self._replaced.append((group, {key: group[key] for key in new}))
             group.update(new)
-        if "clip" in changes:
+
+    def clip(self, optimizer: Optimizer) -> None:
+        if "clip" in self._active:
             # A fused optimizer divides the loss scale out by itself, later.
             scale = getattr(optimizer, "grad_scale", None)
-            limit = changes["clip"] * (1 if scale is None else scale)
+            limit = self._active["clip"] * (1 if scale is None else scale)
             parameters = [p for p in parameters_of(optimizer) if p.grad is not None]
             gradients = (p.grad for p in parameters if p.grad is not None)
             values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
@@ -139,12 +133,13 @@ class Changes:
 
     def _widen(self, name: str) -> None:
         for held in self._loop.census.tensors():
-            if held.tensor.dtype in _NARROW[name] and not held.key.endswith("/step"):
+            if held.tensor.dtype in NARROW[name] and not held.key.endswith("/step"):
                 held.tensor.grad = None
                 held.tensor.data = self.adjust(held.tensor.data)
         if name == "float64":
-            self._default_dtype = torch.get_default_dtype()
+            self._undoing.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float64)
+        self._undoing.enter_context(Widener(name, lambda: self._hooks.busy))
         if not self._autocast_patched:
             self._autocast_patched = True
             wrap(torch.autocast, "__enter__", self._enter_autocast)

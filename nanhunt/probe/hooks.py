@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
 
 from nanhunt.probe import internals
 from nanhunt.probe.fetches import Fetch, Loader
+from nanhunt.probe.internals import is_transforming
 from nanhunt.probe.loop import Loop
 from nanhunt.probe.patching import undoing, wrap
 
@@ -38,6 +39,7 @@ class Hooks:
         # Wraps every module call, inner ones too. Only a replay sets it.
         self.around_module: Callable[..., Any] | None = None
         self._thread = threading.get_ident()
+        self._watches_losses = False
 
     def install(self) -> None:
         for name in ("__init__", "__setstate__"):
@@ -47,6 +49,7 @@ class Hooks:
         wrap(nn.Module, "zero_grad", self._zero_grad)
         wrap(Optimizer, "zero_grad", self._zero_grad)
         wrap(torch.autograd, "backward", self._backward)
+        wrap(torch.autograd, internals.RUN_BACKWARD, self._differentiate)
         wrap(internals.LoaderIterator, "__next__", self._next)
         wrap(internals.LoaderIterator, internals.NEXT_INDEX, self._next_index)
         wrap(internals.LoaderIterator, internals.RESET, self._reset)
@@ -102,11 +105,16 @@ class Hooks:
 
     def _call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self.depth or self.busy or threading.get_ident() != self._thread:
-            if self.around_module is None or self.busy or self.fetching:
+            if self.around_module is None or self.busy or self.fetching or is_transforming():
                 return original(module, *args, **kwargs)
             return self.around_module(original, module, args, kwargs)
+        if is_transforming():
+            # The module holds stand-ins for its weights now, and its tensors cannot be read.
+            return original(module, *args, **kwargs)
         training = self.tell(self.loop.before_call, module, (args, kwargs))
         args, kwargs = training or (args, kwargs)
+        if training and not self._watches_losses and self.loop.batch and self.loop.batch.calls:
+            self._watch_losses()
         self.depth += 1
         try:
             if self.around_module is None:
@@ -117,6 +125,19 @@ class Hooks:
             self.depth -= 1
         self.tell(self.loop.after_call, module, output, training=training is not None)
         return output
+
+    def _watch_losses(self) -> None:
+        """Only a script without a loader needs it: its targets are seen nowhere else."""
+        self._watches_losses = True
+        for owner, name in internals.LOSS_KERNELS:
+            wrap(owner, name, self._loss)
+            internals.keep_scriptable(getattr(owner, name), name)
+
+    def _loss(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.depth and len(args) > 1 and args[0].requires_grad and not is_transforming():
+            target = self.tell(self.loop.before_loss, args[1])
+            args = args if target is None else (args[0], target, *args[2:])
+        return original(*args, **kwargs)
 
     def _backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
         loss = tensors[0] if isinstance(tensors, list | tuple) and tensors else tensors
@@ -132,6 +153,15 @@ class Hooks:
             self.depth -= 1
             self.in_backward = False
         self.tell(self.loop.after_backward)
+
+    def _differentiate(self, original: Any, outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`torch.autograd.grad`, whose results the script may give to the optimizer by hand."""
+        if not self.depth and len(args) > 3 and len(outputs) == 1:
+            (loss,), (_, _, creating_graph, inputs, *_) = outputs, args
+            is_loss = isinstance(loss, torch.Tensor) and loss.numel() == 1
+            if is_loss and (is_transforming() or not creating_graph):
+                self.tell(self.loop.differentiating, loss, inputs)
+        return original(outputs, *args, **kwargs)
 
     def _next(self, original: Any, iterator: Any) -> Any:
         loader = None

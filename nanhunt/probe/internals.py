@@ -17,7 +17,15 @@ LoaderIterator: Any = _BaseDataLoaderIter
 # Called a dozen times a batch. The first returns the callback that it replaces.
 set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 set_grad_enabled = torch._C._set_grad_enabled
-NEXT_INDEX, RESET = "_next_index", "_reset"
+# Whether vmap, grad or another of torch.func's transforms is running.
+is_transforming = torch._C._are_functorch_transforms_active
+NEXT_INDEX, RESET, RUN_BACKWARD = "_next_index", "_reset", "_engine_run_backward"
+# What the losses of torch.nn.functional come down to. Each takes a prediction, then a target.
+LOSS_KERNELS = [
+    *((torch._C._nn, f"{kind}_loss") for kind in ("mse", "l1", "smooth_l1", "huber")),
+    *((torch._C._nn, n) for n in ("cross_entropy_loss", "nll_loss_nd", "binary_cross_entropy")),
+    *((torch, n) for n in ("binary_cross_entropy_with_logits", "kl_div", "poisson_nll_loss")),
+]
 
 _WRAPPED_CHILD = (
     "_orig_mod",
@@ -38,6 +46,11 @@ def hide_from_compiler(function: Callable[..., Any], *, callees_too: bool) -> No
         frames.set_code_exec_strategy(function.__code__, strategy)
     else:
         frames.skip_code(function.__code__)
+
+
+def keep_scriptable(wrapper: Callable[..., Any], name: str) -> None:
+    """TorchScript knows a kernel by its identity."""
+    torch.jit._builtins._register_builtin(wrapper, f"aten::{name}")
 
 
 def has_compiled() -> bool:
@@ -77,6 +90,13 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """Of a DTensor, this rank's shard."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def untransformed(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor inside the wrappers of torch.func."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def is_distributed(types: Any) -> bool:
@@ -180,6 +200,10 @@ def arguments_of(op: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any, bo
         if position < len(args) or argument.name in kwargs:
             value = args[position] if position < len(args) else kwargs[argument.name]
             yield argument.name, value, bool(argument.alias_info and argument.alias_info.is_write)
+
+
+def writes_in_place(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:

@@ -34,8 +34,11 @@ class Listener:
     def fetched(self, loader: Loader, fetch: Fetch, value: Any) -> Any:
         return value
 
-    def arguments(self, batch: Batch, arguments: Arguments) -> Arguments:
-        return arguments
+    def before_first_call(self) -> None:
+        pass
+
+    def given(self, batch: Batch, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
 
     def between_batches(self) -> None:
         pass
@@ -46,15 +49,11 @@ class Listener:
     def after_backward(self) -> None:
         pass
 
+    def before_closure(self, number: int, optimizer: Optimizer) -> None:
+        pass
+
     def before_update(self, batch: Batch, number: int, optimizer: Optimizer) -> None:
         pass
 
     def after_update(self, optimizer: Optimizer) -> None:
         pass
-
-
-def given_data(arguments: Arguments) -> dict[int | str, torch.Tensor]:
-    """The arguments that are data, not the result of an earlier module."""
-    args, kwargs = arguments
-    named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
-    return {k: v for k, v in named if isinstance(v, torch.Tensor) and not v.requires_grad}

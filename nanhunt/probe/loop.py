@@ -6,6 +6,7 @@ validation pass that follows the update still belongs to it.
 
 import math
 import time
+from collections import deque
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ from nanhunt.probe.batch import Batch, Gradients, StateReading, group_settings, 
 from nanhunt.probe.census import Census, parameters_of
 from nanhunt.probe.fetches import Fetch, Fetches, Loader
 from nanhunt.probe.gauges import Reading, is_plain, largest_of, to_host
+from nanhunt.probe.given_data import GivenData
 from nanhunt.probe.latecomer import Latecomer
-from nanhunt.probe.listener import Arguments, Listener, given_data
+from nanhunt.probe.listener import Arguments, Listener
 from nanhunt.probe.local_gradients import LocalGradients
 from nanhunt.probe.randomness import Randomness, States
 
@@ -31,6 +33,7 @@ class Loop:
         self.census = Census()
         self.randomness = Randomness()
         self.fetches = Fetches()
+        self.given = GivenData()
         self.batch: Batch | None = None
         self.next_number = 0
         # The script's grad mode; the probe's own work runs without gradients.
@@ -56,7 +59,9 @@ class Loop:
         self._last_site: int | None = None
         self._evaluated: int | None = None
         self._scaled: tuple[torch.Tensor, torch.Tensor] | None = None
-        self._zeroed = False
+        self._zeroed = self._by_closure = False
+        # The losses that went to `torch.autograd.grad` since the last update.
+        self._differentiated: deque[torch.Tensor] = deque(maxlen=64)
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         self.census.add_optimizer(optimizer)
@@ -99,6 +104,8 @@ class Loop:
         if self.latecomer and self.grad_enabled:
             self.latecomer.called(module)
         weighty = self.census.has_parameters(module)
+        if weighty and not self.ever_updated:
+            self.given.model_called(arguments)
         if not self._is_training(module, weighty):
             if weighty and batch is not None and not (batch.called or batch.backwards):
                 self._evaluated = batch.fetched_until
@@ -117,20 +124,30 @@ class Loop:
             batch.site = user_code.call_site()
         if not self.ever_updated and weighty:
             self._trains_in_eval_mode |= not module.training
-        arguments = self.listener.arguments(batch, arguments)
         if not loaderless:
             self.fetches.note_arguments(arguments)
-        elif len(batch.calls) < 64:
+        else:
             if not batch.called:
+                self.listener.before_first_call()
                 batch.lead_in, batch.start = self._lead_in, self.randomness.capture()
-            batch.calls.append(packing.pack(given_data(arguments)))
+            arguments = self.given.take(batch, arguments, self.listener, by_model=weighty)
         batch.called, self.gradients_ready = True, False
         return arguments
+
+    def before_loss(self, target: torch.Tensor) -> torch.Tensor:
+        """A call of one of torch's loss functions from outside any module."""
+        batch = self.batch
+        if batch is None or not batch.calls or not self.grad_enabled:
+            return target
+        target = self.given.take(batch, ((target,), {}), self.listener, by_model=False)[0][0]
+        return target
 
     def after_call(self, module: nn.Module, output: Any, *, training: bool) -> None:
         batch = self.batch
         if batch is None:
             return
+        if not self.fetches.training and self.census.has_parameters(module):
+            self.given.model_returned(output)
         if not training:
             if batch.stepped or batch.cleared:
                 self._mark(batch)
@@ -145,18 +162,9 @@ class Loop:
     def before_backward(self, loss: torch.Tensor) -> None:
         if self.latecomer and not self.census.optimizers:
             self.latecomer.adopt(internals.leaves_of(loss))
-        if self.batch is None and self.census.optimizers:
-            self._open()
-        elif self.batch is not None and self.batch.stepped and self._turn_is_over(self.batch):
-            self._advance()
-        if (batch := self.batch) is None:
+        self._differentiated.clear()
+        if (batch := self._batch_for_gradients()) is None:
             return
-        self.census.pin()
-        if "backward" not in self.lines:
-            self.engine = user_code.foreign_engine()
-        self._note_line("backward")
-        self.fetches.adopt(first_batch=not self.ever_updated)
-        batch.fetched_until = self.fetches.count
         if batch.cleared and not batch.stepped:
             # The earlier pass served something else, such as an adversarial example.
             batch.cleared, batch.backwards, batch.losses, batch.summed = False, 0, [], []
@@ -189,6 +197,44 @@ class Loop:
                 reading = Reading(gradients, copies=self.census.copies_of(gradients))
                 batch.gradients[number] = Gradients(having, reading, batch.scale)
 
+    def differentiating(self, loss: torch.Tensor, inputs: tuple[Any, ...]) -> None:
+        if internals.is_transforming():
+            self._differentiated.append(internals.untransformed(loss))
+        elif is_plain(loss) and any(isinstance(each, nn.Parameter) for each in inputs):
+            self._differentiated.append(loss.detach())
+            if self.batch is not None and not self.batch.backwards:
+                self.listener.before_backward(self.batch, loss)
+
+    def _take_gradients_set_by_hand(self) -> None:
+        """With no backward pass, the gradients are ready when the script first uses them."""
+        if not self._differentiated:
+            return
+        losses, batch = list(self._differentiated), self.batch
+        self._differentiated.clear()
+        due = batch is None or not batch.backwards or self._turn_is_over(batch)
+        if due and (batch := self._batch_for_gradients()):
+            if self._scaled is not None:
+                (loss, batch.scale), self._scaled = self._scaled, None
+                losses = [loss]
+            for loss in losses:
+                batch.add_loss(loss)
+            self.after_backward()
+
+    def _batch_for_gradients(self) -> Batch | None:
+        if self.batch is None and self.census.optimizers:
+            self._open()
+        elif self.batch is not None and self.batch.stepped and self._turn_is_over(self.batch):
+            self._advance()
+        if (batch := self.batch) is None:
+            return None
+        self.census.pin()
+        if "backward" not in self.lines:
+            self.engine = user_code.foreign_engine()
+        self._note_line("backward")
+        self.fetches.adopt(first_batch=not self.ever_updated)
+        batch.fetched_until = self.fetches.count
+        return batch
+
     def zeroed(self) -> None:
         self._zeroed = True
         batch = self.batch
@@ -201,6 +247,7 @@ class Loop:
             self._advance()
 
     def clipping(self, kind: str, limit: float) -> None:
+        self._take_gradients_set_by_hand()
         if (batch := self.batch) is None:
             return
         if not batch.backwards or len(batch.stepped) == len(self.census.optimizers):
@@ -211,17 +258,24 @@ class Loop:
             batch.clip = (kind, float(limit))
 
     def unscaling(self) -> None:
+        self._take_gradients_set_by_hand()
         if self.batch is not None:
             self.batch.unscaled = True
 
     def before_step(self, optimizer: Optimizer, *, closure: bool) -> None:
         self.census.add_optimizer(optimizer)
-        if closure and self.batch is None:
+        self._by_closure = closure
+        if not closure:
+            self._take_gradients_set_by_hand()
+            return
+        if self.batch is None:
             self._open()
-        elif closure and self.batch and self._number(optimizer) in self.batch.stepped:
+        elif self._number(optimizer) in self.batch.stepped:
             self._advance()
+        self.listener.before_closure(self._number(optimizer), optimizer)
 
     def before_update(self, optimizer: Optimizer) -> None:
+        self._take_gradients_set_by_hand()
         if self.batch is not None:
             self.listener.before_update(self.batch, self._number(optimizer), optimizer)
 
@@ -240,6 +294,11 @@ class Loop:
         self._note_line("step")
         self.listener.after_update(optimizer)
         self._mark(batch)
+        # With no module, loader or closure, nothing shows where the next forward pass begins.
+        bare = not (batch.called or self.fetches.training or self._by_closure)
+        if bare and batch.backwards and batch.scale is None and self._turn_is_over(batch):
+            self.gradients_ready = False
+            self._advance()
 
     def add_metrics(self, figures: dict[str, torch.Tensor | float]) -> None:
         (self.batch.metrics if self.batch else self._early_metrics).update(figures)
@@ -321,7 +380,7 @@ class Loop:
         self._began = time.monotonic()
         state = [held.tensor for held in self.census.module_tensors() if is_plain(held.tensor)]
         variables = user_code.survey_variables(state, self.census.trained)
-        self.devices = {tensor.device for tensor in state + self.census.trained}
+        self.devices = {tensor.device for tensor in state} | self.census.trained_devices
         self.randomness.adopt(variables.generators, self.devices)
         self.census.copies, self.counter = variables.copies, variables.counter
         self.census.sharded = any(

@@ -27,7 +27,7 @@ from nanhunt.probe.gauges import Fence
 from nanhunt.probe.hooks import Hooks
 from nanhunt.probe.layer_index import LayerIndex
 from nanhunt.probe.legs import Leg
-from nanhunt.probe.listener import Arguments, Listener, given_data
+from nanhunt.probe.listener import Listener
 from nanhunt.probe.orders import Orders
 from nanhunt.probe.patching import wrap
 from nanhunt.probe.protect.redirect import written_at
@@ -52,7 +52,7 @@ class Player(Listener):
         self._brakes = Brakes(self._loop.census)
         # The place in the leg, or None during the batches that are wasted before it.
         self._position: int | None = None
-        self._led_in = False
+        self._led_in = self._cut_short = False
         self._own_first: Batch | None = None
         self._inquest: Inquest | None = None
         self._refetchers: dict[int, Refetcher] = {}
@@ -101,10 +101,12 @@ class Player(Listener):
             self._feed.align(self._loop.fetches.training, batch.fetches)
         waiting = [fetch for loader in self._loop.fetches.training for fetch in loader.held]
         self._fetched = [pair for pair in self._fetched if pair[0] in waiting]
+        cut_short, self._cut_short = self._cut_short, False
         if self._position is None:
             return
         self._position += 1
         row = batch.row(self._loop.non_finite_at_start) | self._changes.end_batch()
+        row["cut_short"] = cut_short
         if self._leg.detail_from is not None and batch.number >= self._leg.detail_from:
             row |= self._activations.take_largest() | {"layers": self._layers.table(batch)}
         if self._inquest and batch.number == self._leg.trace[-1]:
@@ -163,26 +165,19 @@ class Player(Listener):
             self._fetched = [*self._fetched[-255:], (fetch, value)]
         return value
 
-    def arguments(self, batch: Batch, arguments: Arguments) -> Arguments:
-        if self._loop.fetches.any_waiting:
-            return arguments
-        if self._position is None:
-            frame = self._own_first.frame() if self._own_first else None
-        else:
-            frame = self._feed.frame(self._position)
-        args, kwargs = list(arguments[0]), dict(arguments[1])
-        given: dict[Any, Any] = given_data(arguments)
-        if frame and len(batch.calls) < len(frame["calls"]):
-            if not batch.called:
-                self._loop.randomness.restore(frame["start"] or {})
-            recorded = packing.unpack(frame["calls"][len(batch.calls)])
-            given |= {k: recorded[k].to(v.device) for k, v in given.items() if k in recorded}
-        for key, tensor in given.items():
-            target: Any = args if isinstance(key, int) else kwargs
-            target[key] = self._changes.adjust(tensor)
-            if self._inquest and not batch.called:
-                self._inquest.arrive(target[key], None)
-        return tuple(args), kwargs
+    def before_first_call(self) -> None:
+        if frame := self._frame():
+            self._loop.randomness.restore(frame["start"] or {})
+
+    def given(self, batch: Batch, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        passes = (self._frame() or {}).get("calls", [])[len(batch.calls) - 1 :]
+        if passes and (recorded := dict(passes[0]["pairs"]).get(name)):
+            own, tensor = tensor, packing.unpack(recorded).to(tensor.device)
+            tensor = self._fitted(tensor, own) if self._orders.endless else tensor
+        tensor = self._changes.adjust(tensor)
+        if self._inquest:
+            self._inquest.arrive(tensor, None)
+        return tensor
 
     def between_batches(self) -> None:
         self._led_in = True
@@ -199,10 +194,17 @@ class Player(Listener):
         if self._inquest:
             self._inquest.after_backward()
 
+    def before_closure(self, number: int, optimizer: Optimizer) -> None:
+        # It reads its rate before it calls the closure; the others read theirs after.
+        if self._position is not None and isinstance(optimizer, torch.optim.LBFGS):
+            recorded = self._feed.settings(self._position).get(str(number), [])
+            self._changes.set_hyperparameters(optimizer, recorded)
+
     def before_update(self, batch: Batch, number: int, optimizer: Optimizer) -> None:
         if self._position is not None:
             recorded = self._feed.settings(self._position).get(str(number), [])
-            self._changes.before_update(optimizer, recorded)
+            self._changes.set_hyperparameters(optimizer, recorded)
+            self._changes.clip(optimizer)
             batch.guard, dropped = self._leg.guarded.get(str(batch.number), (None, []))
             if number in dropped:
                 self._brakes.drop(batch, number, optimizer)
@@ -213,6 +215,18 @@ class Player(Listener):
     def after_update(self, optimizer: Optimizer) -> None:
         self._brakes.release()
         self._changes.after_update()
+
+    def _frame(self) -> Document | None:
+        if self._position is None:
+            return self._own_first.frame() if self._own_first else None
+        return self._feed.frame(self._position)
+
+    def _fitted(self, recorded: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
+        """An epoch's short batch falls elsewhere now, and sets the size of the script's tensors."""
+        if not own.dim() or own.shape == recorded.shape or own.shape[1:] != recorded.shape[1:]:
+            return recorded
+        self._cut_short |= len(own) < len(recorded)
+        return recorded[torch.arange(len(own), device=own.device) % max(len(recorded), 1)]
 
     def _connect(self) -> None:
         assert self._orders.director is not None

@@ -130,7 +130,8 @@ class Recorder(Listener):
         self._process = conditions.describe(loop) | {"job": Path(job).name}
         self._describe()
         self._log = os.open(self.track.log_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        self._snapshot(0)
+        if not loop.census.has_lazy_weights:
+            self._snapshot(0)
 
     def _describe(self, **facts: Any) -> None:
         self._process |= facts | {"layers": self._layers.layers if self._layers else []}

@@ -95,6 +95,11 @@ class Director:
         done = self._launch is not None and self._exchange({"stash": str(folder)})
         return {"stash": str(folder)} if done else None
 
+    def let_end(self) -> None:
+        """After the script's last batch, to learn how it ends."""
+        if self._launch is not None and self.exhausted:
+            self._exchange({"go": True})
+
     def output_tail(self) -> str:
         with self._output.open("rb") as file:
             file.seek(max(self._output.stat().st_size - 2**14, 0))

@@ -39,7 +39,7 @@ class Replay:
         self._tracks = jobs.ranks_to_play(run, self._job, request.rank)
         self._found = Diagnosis(run, self._tracks, harm.verdict, harm.onset, harm.failing)
         self._found.suspect_rank = self._job[0].process["rank"]
-        self._found.notes += remarks.on_new_tasks(self._job[0], harm.new_tasks)
+        self._found.notes += remarks.on_rising_loss(self._job[0], harm)
         request.check(self._tracks[0])
         self.restarts = Restarts(self._tracks, session, request.checkpoints)
         self._director = Director(

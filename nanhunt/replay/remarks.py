@@ -6,7 +6,7 @@ from nanhunt.replay.attempts import Attempt
 from nanhunt.runs.frames import Document
 from nanhunt.runs.sources import hash_files
 from nanhunt.runs.track import Track
-from nanhunt.timeline.harm import is_broken
+from nanhunt.timeline.harm import Harm, is_broken
 from nanhunt.units import count, listing, number
 
 _NAMES = {"grad_norm": "gradient norm", "grad_max": "largest gradient", "param_norm": "weight norm"}
@@ -71,13 +71,20 @@ def on_healthy_run(track: Track) -> list[str]:
     return [f"Non-finite values in {amount} ({batches}) did no lasting harm: they {how}."]
 
 
-def on_new_tasks(track: Track, batches: tuple[int, ...]) -> list[str]:
-    return [
+def on_rising_loss(track: Track, harm: Harm) -> list[str]:
+    notes = [
         f"The loss steps from {number(track.rows[batch - 1]['loss'])} to "
         f"{number(track.rows[batch]['loss'])} at batch {batch}, and no update is to blame: that "
         "looks like new data, a new term or a new model."
-        for batch in batches[-3:]
+        for batch in harm.new_tasks[-3:]
     ]
+    if ramp := harm.ramp:
+        notes.append(
+            f"The loss climbs from {number(ramp.before)} near batch {ramp.start} to "
+            f"{number(ramp.after)}, by degrees and with no blow-up. That is expected if the task "
+            "grows harder or its targets move; if not, watch it."
+        )
+    return notes
 
 
 def on_recording(track: Track, manifest: Document) -> list[str]:

@@ -7,6 +7,7 @@ import signal
 from nanhunt.errors import NanhuntError
 from nanhunt.replay.attempts import Attempt, Window
 from nanhunt.replay.diagnosis import Diagnosis
+from nanhunt.runs.frames import Document
 from nanhunt.timeline.harm import onset_before
 
 _PHASES = ("initial", "input", "forward", "backward", "optimizer", "between")
@@ -43,9 +44,11 @@ def settle(found: Diagnosis, window: Window, to_batch: int | None) -> None:
 
 def may_have_seen_nan(found: Diagnosis) -> bool:
     """Whether the script's way of failing leaves room for a check of its own on some number."""
-    ending = found.track.process.get("ending")
-    numeric = not ending or _NUMERIC_WORDS.search(f"{ending['error']} {ending['message']}")
-    return found.crashed and bool(numeric)
+    return found.crashed and may_be_numeric(found.track.process.get("ending"))
+
+
+def may_be_numeric(ending: Document | None) -> bool:
+    return not ending or bool(_NUMERIC_WORDS.search(f"{ending['error']} {ending['message']}"))
 
 
 def _is_unfinished(found: Diagnosis) -> bool:
@@ -74,7 +77,8 @@ def _adopt_trace(found: Diagnosis, attempt: Attempt) -> None:
 def _no_numeric_fault(found: Diagnosis) -> str:
     track, manifest = found.track, found.run.manifest
     ending = track.process.get("ending") or {}
-    error = f" ({ending['error']}: {ending['message']})" if ending else ""
+    first_line = ending.get("message", "").partition("\n")[0]
+    error = f" ({ending['error']}: {first_line})" if ending else ""
     return (
         f"`{shlex.join(manifest['command'])}` failed with status {manifest['exit_status']}"
         f"{error} at batch {len(track.rows) - 1}, with no numeric fault: its loss, gradients "

@@ -10,6 +10,7 @@ from nanhunt.timeline.curves import curve_of
 from nanhunt.timeline.drift import relapse
 from nanhunt.timeline.new_task import SETTLED, new_task_near
 from nanhunt.timeline.onset import final_excursion
+from nanhunt.timeline.ramp import Ramp, ramp_in
 from nanhunt.timeline.watch import is_finite
 
 _LASTING_LOSSES = 3
@@ -24,6 +25,7 @@ class Harm:
     failing: int | None = None
     # Batches at which the loss stepped up and no update was to blame.
     new_tasks: tuple[int, ...] = ()
+    ramp: Ramp | None = None
 
 
 def is_broken(row: Document) -> bool:
@@ -46,6 +48,8 @@ def assess(rows: list[Document]) -> Harm:
     new_tasks: tuple[int, ...] = ()
     while (start := _start_of_divergence(rows)) is not None:
         if (step := new_task_near(rows, start)) is None:
+            if ramp := ramp_in(rows):
+                return Harm("healthy", new_tasks=new_tasks, ramp=ramp)
             return Harm("diverged", rows[start]["batch"], new_tasks=new_tasks)
         new_tasks, rows = (*new_tasks, rows[step]["batch"]), rows[step:]
     return Harm("healthy", new_tasks=new_tasks)

@@ -97,7 +97,9 @@ class Inquest:
         loaderless = bool(batch.calls)
         origin = describe.origin(taint, first_batch=batch.number == 0, loaderless=loaderless)
         if loaderless and origin["phase"] == "between" and origin["batch"] < batch.number:
-            origin["phase"] = "input"
+            # It prepared this batch: its data, or a target that a model computes.
+            phase = "input" if origin["module"] is None else "forward"
+            origin |= {"phase": phase, "batch": batch.number}
         if origin["phase"] in ("input", "initial"):
             origin["batch"] = batch.number
         call = describe.packed_call(taint.birth)
