@@ -2,12 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 REQUIREMENTS := $(wildcard requirements*.txt)
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-all test-gpu lint
 
 demo: .venv/installed-demo  ## Run the main job on the example
 	$(BIN)/nanhunt demo
 
 test: .venv/installed-dev  ## Run the tests
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
+
+test-all: .venv/installed-dev  ## Run the slow tests too
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 test-gpu: .venv/installed-dev  ## Run the CUDA tests and the recording benchmark, given a GPU
@@ -29,5 +32,8 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed-dev: pyproject.toml $(REQUIREMENTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet $(addprefix --requirement ,$(REQUIREMENTS)) --editable .
+	$(BIN)/pip install --quiet --no-compile $(addprefix --requirement ,$(REQUIREMENTS)) --editable .
+	@# On every core, and ahead of time, since a replay may write no bytecode. A few files of the
+	@# dependencies are for newer Pythons, so a failure here is expected.
+	@$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib nanhunt || true
 	touch $@

@@ -32,6 +32,7 @@ def mistakes(name, status, found):
     onset, origin, cause = (found[key] or {} for key in ("onset", "origin", "cause"))
     given = origin | {"verdict": found["verdict"], "onset": onset.get("batch")}
     given |= {"cause": cause.get("kind"), "samples": cause.get("samples")}
+    given["positions"] = cause.get("positions")
 
     def is_right(key, right):
         value = given.get(key)
@@ -39,7 +40,8 @@ def mistakes(name, status, found):
             return value is not None and right[0] <= value <= right[1]
         if key == "op":
             return any(word in str(value) for word in right)
-        return value in right if isinstance(right, list) and key != "samples" else value == right
+        is_a_choice = isinstance(right, list) and key not in ("samples", "positions")
+        return value in right if is_a_choice else value == right
 
     asked = {key: right for key, right in truth.items() if key not in ("about", "command")}
     wrong = {key: given.get(key) for key, right in asked.items() if not is_right(key, right)}

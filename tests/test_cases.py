@@ -1,4 +1,4 @@
-"""`hunt` on unchanged scripts. benchmarks/accuracy.py runs every case; these cover each kind."""
+"""`hunt` on unchanged scripts. The quick tests cover each kind; `make test-all` has every case."""
 
 import pytest
 import torch
@@ -6,30 +6,27 @@ import torch
 from tests.scoring import NAMES, command_of, hunt_case, mistakes, truth_of
 from tests.support import answer, contents, copy_case, nanhunt
 
-# Each repeats a kind of script and fault that another case has, and costs half a minute.
-LEFT_TO_THE_BENCHMARK = {
-    "story",
-    "duplicate_pair",
-    "lightning_manual",
-    "nan_targets",
-    "ok_classifier",
-    "ok_masked_labels",
-    "ok_negative_loss",
-    "warmup_overshoot",
-    "where_branch",
-    "rnn_long_sequence",
-    "vae_annealed",
-    "deep_stack",
-}
-# These are here for their origin, and their experiments are slow.
-REPLAYED_ONLY = {"validation_root", "scale_collapse", "compiled_log", "ema_half"}
-REPLAYED_ONLY |= {"lightning_bce_clamp", "masked_row", "lora_angle", "silent_clip"}
+# These are in the quick tests for their origin, and their experiments are slow.
+REPLAYED = {"compiled_log", "ema_half", "lightning_bce_clamp", "masked_row", "silent_clip"}
+REPLAYED |= {"accelerate_accumulation", "scale_collapse", "ddp_one_rank"}
+HUNTED = {"adam_half_eps", "batchnorm_stats", "finite_blowup", "fp16_overflow", "numpy_log"}
+HUNTED |= {"hf_trainer_empty_answer", "linear_recurrence", "log_scale_init", "lr_too_high"}
+HUNTED |= {"no_zero_grad", "one_off_glitch", "sentinel_targets", "hand_batches", "wide_init"}
+HUNTED |= {"ok_causal_mask", "ok_gan", "ok_scaler_skips", "ok_spike_recovers"}
 JUMPING = {"hf_trainer_empty_answer", "accelerate_accumulation", "lightning_bce_clamp"}
 JUMPING |= {"silent_clip", "numpy_log", "ddp_one_rank"}
 
 
-@pytest.mark.parametrize("name", sorted({*NAMES} - LEFT_TO_THE_BENCHMARK - REPLAYED_ONLY))
+def skip_if_answer_differs(name):
+    if name == "lightning_bce_clamp" and torch.__version__ >= "2.14":
+        pytest.skip("there the gradient stays finite under that NaN loss, so the answer differs")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in HUNTED)) for name in NAMES]
+)
 def test_case(name, tmp_path):
+    skip_if_answer_differs(name)
     folder, status, found = hunt_case(name, tmp_path)
     assert mistakes(name, status, found) == {}
     assert sorted(contents(folder)) == sorted([f"{name}.py", "digits.csv"])
@@ -46,10 +43,9 @@ def test_case(name, tmp_path):
         assert found["cause"]["controls"][0]["survived"] is False
 
 
-@pytest.mark.parametrize("name", sorted(REPLAYED_ONLY))
+@pytest.mark.parametrize("name", sorted(REPLAYED))
 def test_replayed_case(name, tmp_path):
-    if name == "lightning_bce_clamp" and torch.__version__ >= "2.14":
-        pytest.skip("there the gradient stays finite under that NaN loss, so the answer differs")
+    skip_if_answer_differs(name)
     nanhunt(copy_case(name, tmp_path), "record", "--", *command_of(name))
     process = nanhunt(tmp_path, "replay", "--json")
     found = answer(process) | {"cause": None}

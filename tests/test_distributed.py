@@ -59,6 +59,7 @@ def test_nodes_join_one_run_whose_guilty_rank_fails_alone(tmp_path):
     assert "has ranks 0, 1" in nanhunt(tmp_path, "replay", "--rank", "2").stderr
 
 
+@pytest.mark.slow
 def test_spawned_ranks_replay_together_and_alone(tmp_path):
     address = f"'tcp://127.0.0.1:{free_port()}', rank=rank, world_size=2"
     script = edited_case(

@@ -153,6 +153,36 @@ def test_a_spike_that_heals_is_healthy_and_no_onset_of_a_later_nan(seed, length,
     assert assess(log_of(norms, losses)).onset == length - 4
 
 
+@quick
+@given(st.integers(0, 10**6), st.integers(200, 1000), st.floats(3, 20))
+def test_a_loss_that_climbs_by_degrees_has_diverged_only_if_the_rate_was_raised(seed, length, top):
+    norms, losses = noisy_run(seed, 300 + length)
+    climb = np.append(np.zeros(300), np.linspace(0, top, length))
+    rows = log_of(norms * (1 + 2 * climb), losses + climb, lr=0.1)
+    assert assess(rows).verdict == "healthy"
+    raised = [row | {"lr": 0.1 + height} for row, height in zip(rows, climb, strict=True)]
+    assert assess(raised).verdict == "diverged"
+
+
+@quick
+@given(st.integers(0, 10**6), st.integers(200, 1000))
+def test_a_step_to_a_new_task_is_healthy_and_no_onset_of_a_later_nan(seed, step):
+    norms, losses = noisy_run(seed, step + 100)
+    losses[step:] += 40
+    norms[step:] = 10 * np.median(norms)
+    harm = assess(log_of(norms, losses))
+    assert (harm.verdict, harm.new_tasks) == ("healthy", (step,))
+    norms[-4:] = losses[-4:] = math.nan
+    assert assess(log_of(norms, losses)).onset == step + 96
+
+
+def test_a_list_with_an_item_for_each_sample_is_edited_by_item():
+    batch = ([torch.full((n + 1, 9), n) for n in range(8)], torch.arange(8))
+    rows = [0, 1, 2, 0, 4, 5, 6, 7]
+    boxes, ids = packing.unpack(gather(through_a_file(batch), rows, 8))
+    assert [len(each) - 1 for each in boxes] == ids.tolist() == rows
+
+
 def test_a_scalers_skip_on_the_last_batch_is_healthy():
     rows = log_of(*noisy_run(0, 50), loss_scale=1024.0)
     rows[-1] |= {"grad_norm": math.inf, "skipped": True}

@@ -125,18 +125,18 @@ import glob, os, torch
 torch.manual_seed(0)
 model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-data, start = torch.randn(60, 8, 4), 0
+data, start = torch.randn(2000, 8, 4), 0
 data[37, 3] = float("nan")
 os.makedirs("out", exist_ok=True)
 if saved := sorted(glob.glob("out/*.pt")):
     state = torch.load(saved[-1])
     model.load_state_dict(state["model"])
     start = state["step"] + 1
-for step in range(start, 60):
+for step in range(start, 2000):
     optimizer.zero_grad()
     (model(data[step]) - 1).square().mean().backward()
     optimizer.step()
-    if step % 10 == 9:
+    if step % 10 == 9 and step < 60:
         torch.save({"model": model.state_dict(), "step": step}, f"out/{step:03d}.pt")
         for old in sorted(glob.glob("out/*.pt"))[:-4]:
             os.remove(old)

@@ -140,6 +140,7 @@ def test_hunt_names_the_sample_exports_a_reproducer_and_remembers(story, tmp_pat
     assert json.loads(again.stdout) == found
 
 
+@pytest.mark.slow
 def test_a_bad_sample_is_found_with_only_a_few_healthy_batches_before_it(tmp_path):
     command = ["python", "story.py", "--seed", "40"]
     found = answer(nanhunt(copy_case("story", tmp_path), "hunt", "--json", "--", *command))
@@ -147,6 +148,7 @@ def test_a_bad_sample_is_found_with_only_a_few_healthy_batches_before_it(tmp_pat
     assert (found["cause"]["kind"], found["cause"]["samples"]) == ("bad_sample", [199])
 
 
+@pytest.mark.slow
 def test_the_example_run_inside_the_package_gets_its_line(tmp_path):
     nanhunt(tmp_path, "record", "--", "python", Path(demo.__file__).with_name("story.py"))
     assert answer(nanhunt(tmp_path, "replay", "--json"))["origin"]["line"] == 26

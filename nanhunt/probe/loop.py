@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from nanhunt.probe import internals, packing, ranks, user_code
+from nanhunt.probe import haste, internals, packing, ranks, user_code
 from nanhunt.probe.batch import Batch, Gradients, StateReading, group_settings, weight_sample
 from nanhunt.probe.census import Census, parameters_of
 from nanhunt.probe.fetches import Fetch, Fetches, Loader
@@ -377,6 +377,8 @@ class Loop:
             batch.weights_before = weight_sample(self.census.trained)
 
     def _survey(self) -> None:
+        # A discarded model or optimizer must not pass for a live one.
+        haste.end(collect=len(self.census.optimizers) > 1 or len(self.census.roots) > 1)
         self._began = time.monotonic()
         state = [held.tensor for held in self.census.module_tensors() if is_plain(held.tensor)]
         variables = user_code.survey_variables(state, self.census.trained)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
-from nanhunt.probe import file_notes, identity, starting_states
+from nanhunt.probe import file_notes, haste, identity, starting_states
 from nanhunt.probe.import_hooks import after_import
 from nanhunt.probe.orders import received
 from nanhunt.runs.run import Run
@@ -22,6 +22,7 @@ def start() -> None:
     if orders.protection:
         from nanhunt.probe.protect import redirect
 
+        haste.begin()
         try:
             redirect.install(orders.protection)
         except Exception as error:
