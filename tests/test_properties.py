@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nanhunt.probe import packing
-from nanhunt.probe.gauges import Reading, sizes_on_device
+from nanhunt.probe.gauges import Reading, largest_of, sizes_on_device
 from nanhunt.probe.retention import Retention, Stored
 from nanhunt.runs import frames
 from nanhunt.runs.samples import gather
@@ -93,6 +93,20 @@ def test_norms_stay_right_where_their_squares_do_not_fit(tensor, scale):
     values = tensor.double().flatten().tolist()
     expected = (math.hypot(*values), max(map(abs, values), default=0))
     assert Reading([tensor]).sizes()[0] == pytest.approx(expected, rel=1e-3, abs=0)
+
+
+@quick
+@given(tensors())
+def test_measuring_and_storing_leave_a_tensor_as_it_was_and_resizable(tensor):
+    before = tensor.clone()
+    Reading([tensor]), largest_of([tensor]), packing.pack(tensor)
+    assert torch.equal(tensor, before)
+    assert tensor.untyped_storage().resizable()
+
+
+@pytest.mark.parametrize("value", [math.nan, -math.inf, -7.0])
+def test_the_largest_output_shows_nan_and_inf(value):
+    assert repr(largest_of([torch.tensor([1.0] * 99 + [value, 2.0])])) == repr(abs(value))
 
 
 def test_the_accelerators_way_of_measuring_agrees_with_the_cpus():

@@ -95,6 +95,22 @@ def test_a_scripts_own_error_is_shown_as_its_own_and_is_no_verdict(tmp_path):
     assert "no numeric fault" in replayed.stderr
 
 
+def test_a_float64_script_that_dies_of_its_own_anomaly_check_replays_faithfully(tmp_path):
+    before = "torch.set_default_dtype(torch.float64); model.double(); data = data.double(); "
+    record_loop(tmp_path, before=before + "data[81] = 1e200; torch.set_anomaly_enabled(True)")
+    found = answer(nanhunt(tmp_path, "replay", "--json"))
+    assert (found["origin"]["batch"], found["origin"]["dtype"]) == (20, "float64")
+    assert found["replay"]["fidelity"] == "exact"
+
+
+def test_training_on_a_second_thread_stops_the_recording_and_not_the_training(tmp_path):
+    before = "import threading; other = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())"
+    after = "step == 9 and [thread := threading.Thread(target=other.step), thread.start(), "
+    process = record_loop(tmp_path, before=before, after=after + "thread.join()]")
+    assert (process.returncode, process.stdout.split()[0]) == (0, "finished")
+    assert process.stderr.count("only the thread that made the first optimizer") == 1
+
+
 def test_a_full_disk_stops_the_recording_and_not_the_training(tmp_path):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))"
     # The log alone outgrows that, however late the batches themselves are written.

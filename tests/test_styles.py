@@ -53,8 +53,14 @@ def with_a_teacher(model, x, y):
     return by_backward(model, x, y)
 
 
+def while_tracing(model, x, y):
+    torch.jit.trace(model, x)
+    return by_backward(model, x, y)
+
+
 styles = {f.__name__: f for f in (by_backward, by_hand, for_each_sample, with_penalty)}
 styles |= {"without_a_call": without_a_call, "with_a_teacher": with_a_teacher, "lazy": by_backward}
+styles["while_tracing"] = while_tracing
 truth = {}
 for name, style in styles.items():
     with nanhunt.watch() as watched:
@@ -66,10 +72,13 @@ for name, style in styles.items():
             norm = torch.cat([p.grad.flatten() for p in model.parameters()]).norm()
             figures += [loss.item(), norm.item()]
             optimizer.step()
+    # Quantisation observers and FSDP resize their tensors.
+    assert all(t.untyped_storage().resizable() for t in (model.weight, model.weight.grad))
     truth[name] = [watched.name, figures]
 print(json.dumps(truth))
 """
 NAMES = ["by_backward", "by_hand", "for_each_sample", "with_penalty", "without_a_call", "lazy"]
+NAMES += ["while_tracing"]
 
 pytestmark = pytest.mark.xdist_group("styles")
 
@@ -90,7 +99,7 @@ def test_each_batch_has_its_loss_and_gradient_norm(recorded, style):
     track, figures = recorded[style]
     logged = [row[key] for row in track.rows for key in ("loss", "grad_norm")]
     assert logged == pytest.approx(figures, rel=1e-5)
-    assert [name for name, _ in track.process["layers"]] == ["weight", "bias"]
+    assert [name.split(".")[-1] for name, _ in track.process["layers"]] == ["weight", "bias"]
 
 
 @pytest.mark.parametrize(

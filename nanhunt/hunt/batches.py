@@ -33,12 +33,6 @@ def indices(frame: Document) -> list[int] | None:
     return [index for each in lists for index in each] if lists and all(lists) else None
 
 
-def lacks_targets(frame: Document) -> bool:
-    """Without a loader, a loss that is written out by hand hides its targets."""
-    names = [name for each in frame["calls"] for name, _ in each["pairs"]]
-    return bool(names) and all(name.startswith("input") for name in names)
-
-
 def keeping(frame: Document, kept: Collection[int]) -> Document:
     """The batch with every other sample replaced by a copy of a kept one."""
     chosen, offset = [], 0

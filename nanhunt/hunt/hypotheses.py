@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from nanhunt.hunt import batches, remedies
+from nanhunt.hunt import remedies
 from nanhunt.hunt.beginning import Beginning
 from nanhunt.hunt.experiments import Change
 from nanhunt.hunt.guilt import Guilt
@@ -44,7 +44,7 @@ def hypotheses(lab: Lab, guilt: Guilt, beginning: Beginning) -> list[Hypothesis]
         rivals += remedies.safe_form(origin)
         tests = dropping + [remedies.CLEAN_DATA] * (origin.get("phase") == "input")
         found.append(Hypothesis("bad_sample", describe_samples(guilt), tests, True, rivals))
-    elif built_up and (leap := _describe_unseen_targets(lab)):
+    elif built_up and (leap := _describe_unseen_data(lab)):
         found.append(Hypothesis("bad_sample", leap, [], True, remedies.clipping(lab)))
     # Clipping tames a wrong sample too, and that is no sign of unstable updates.
     data_is_suspect = any(each.kind == "bad_sample" for each in found)
@@ -103,22 +103,29 @@ def _narrow_dtype(origin: Document, tests: list[Change], rivals: list[Change]) -
 def _has_no_lower_bound(lab: Lab) -> bool:
     rows = lab.track.rows[: lab.found.failing]
     losses = [row["loss"] for row in rows if row["loss"] is not None]
-    usual = max(map(abs, losses[:3]), default=0)
-    return len(losses) > 8 and max(losses[-6:]) < 0 and losses[-1] < -_RUN_OFF * usual
+    usual = max(map(abs, losses[: min(lab.onset, 3) or 1]), default=0)
+    return len(losses) > 2 and max(losses[1:][-6:]) < 0 and losses[-1] < -_RUN_OFF * usual
 
 
-def _describe_unseen_targets(lab: Lab) -> str | None:
-    """A loss that leaps on ordinary outputs, in a script whose targets could not be recorded."""
-    if lab.onset < 4 or not lab.has(lab.onset) or not batches.lacks_targets(lab.frame(lab.onset)):
+def _describe_unseen_data(lab: Lab) -> str | None:
+    """A loss that leaps out of calm, in a script without a loader whose data is partly unknown."""
+    if lab.onset < 4 or not lab.has(lab.onset) or (frame := lab.frame(lab.onset))["fetches"]:
         return None
+    names = [name for each in frame["calls"] for name, _ in each["pairs"]]
     *before, at = lab.track.rows[max(lab.onset - 16, 0) : lab.onset + 1]
-    loss, output = (max(abs(row[key] or 0) for row in before) for key in ("loss", "output_max"))
-    if not (0 < _LEAP * loss < abs(at["loss"] or 0) and 0 < (at["output_max"] or 0) < 3 * output):
-        return None
-    return (
-        f"The loss leaps at batch {lab.onset} while the model's output stays ordinary, which "
-        "points to that batch's targets. With a DataLoader, the sample could be named."
+    loss, output, rate = (
+        max(abs(row[key] or 0) for row in before[:-1]) for key in ("loss", "output_max", "lr")
     )
+    if not 0 < _LEAP * loss < abs(at["loss"] or 0) or not frame["calls"]:
+        return None
+    # A loss that is written out by hand hides its targets.
+    if all(name.startswith("input") for name in names) and 0 < (at["output_max"] or 0) < 3 * output:
+        sign = "while the model's output stays ordinary, which points to that batch's targets"
+    elif not names and (before[-1]["lr"] or 0) < 2 * rate:
+        sign = "after an ordinary update, which points to that batch's data"
+    else:
+        return None
+    return f"The loss leaps at batch {lab.onset} {sign}. With a DataLoader, it could be tested."
 
 
 def _broken_schedule(lab: Lab) -> list[Hypothesis]:

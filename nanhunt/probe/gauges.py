@@ -87,7 +87,7 @@ class Reading:
 def largest_of(tensors: list[torch.Tensor]) -> Reading | float:
     """The largest magnitude. For one small tensor on the CPU that is quicker had at once."""
     if len(tensors) == 1 and _is_small(tensors[0]):
-        return float(np.abs(tensors[0].numpy(force=True)).max())
+        return float(torch.linalg.vector_norm(tensors[0], math.inf))
     return Reading([tensor.detach() for tensor in tensors])
 
 
@@ -126,9 +126,9 @@ def _small_on_cpu(tensors: list[torch.Tensor]) -> list[Sizes]:
     """All in a few calls, since here the calls cost more than the arithmetic."""
     if not tensors:
         return []
-    parts = [tensor.numpy(force=True) for tensor in tensors]
-    starts = list(itertools.accumulate((part.size for part in parts[:-1]), initial=0))
-    values = np.concatenate(parts, axis=None)
+    starts = list(itertools.accumulate((tensor.numel() for tensor in tensors[:-1]), initial=0))
+    # Only the copy goes to NumPy: a tensor that has been there can no longer be resized.
+    values = internals.joined(tensors).numpy(force=True)
     with np.errstate(all="ignore"):
         tops = np.maximum.reduceat(np.abs(values, out=values), starts).tolist()
         squares = np.add.reduceat(np.square(values, out=values), starts).tolist()

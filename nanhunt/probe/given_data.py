@@ -4,6 +4,8 @@ What a model computed is no data: an experiment must let the changed model compu
 """
 
 from collections import deque
+from collections.abc import Iterator, MutableMapping
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
@@ -37,8 +39,7 @@ class GivenData:
     ) -> Arguments:
         """Add the data among the arguments to the batch, once the listener has had its say."""
         args, kwargs = list(arguments[0]), dict(arguments[1])
-        places: list[tuple[Any, Any]] = [(args, at) for at in range(len(args))]
-        places += [(kwargs, name) for name in kwargs]
+        places = [*_places(args), *_places(kwargs)]
         places = [(holder, key) for holder, key in places if self._is_data(holder[key])]
         if places and not by_model and self.targets_are_data is None:
             self.targets_are_data = self._model_calls <= 1
@@ -51,11 +52,24 @@ class GivenData:
                 break
             name = key if isinstance(key, str) else "input" if by_model else "target"
             name += str(len(pairs)) if any(name == taken for taken, _ in pairs) else ""
-            holder[key] = listener.given(batch, name, holder[key])
-            pairs.append([name, packing.pack(holder[key])])
+            if (tensor := listener.given(batch, name, holder[key])) is not holder[key]:
+                holder[key] = tensor
+            pairs.append([name, packing.pack(tensor)])
         return tuple(args), kwargs
 
-    def _is_data(self, value: Any) -> bool:
-        if not isinstance(value, torch.Tensor) or value.requires_grad:
+    def _is_data(self, value: torch.Tensor) -> bool:
+        if value.requires_grad:
             return False
         return not is_plain(value) or StorageWeakRef(value.untyped_storage()) not in self._outputs
+
+
+def _places(holder: Any, depth: int = 2) -> Iterator[tuple[Any, Any]]:
+    """Each container and key at which a tensor could be replaced."""
+    if is_dataclass(holder):
+        holder = getattr(holder, "__dict__", {})
+    if isinstance(holder, list | MutableMapping):
+        for key in range(len(holder)) if isinstance(holder, list) else holder:
+            if isinstance(holder[key], torch.Tensor):
+                yield holder, key
+            elif depth:
+                yield from _places(holder[key], depth - 1)

@@ -16,14 +16,16 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from nanhunt.errors import NanhuntError
 from nanhunt.probe import internals
 from nanhunt.probe.fetches import Fetch, Loader
-from nanhunt.probe.internals import is_transforming
+from nanhunt.probe.internals import is_transforming, is_under_study
 from nanhunt.probe.loop import Loop
 from nanhunt.probe.patching import undoing, wrap
 
 Result = TypeVar("Result")
 _INDICES, _POSITION = "_nanhunt_indices", "_nanhunt_position"
+_SEVERAL_THREADS = "only the thread that made the first optimizer may train"
 
 
 class Hooks:
@@ -39,6 +41,7 @@ class Hooks:
         # Wraps every module call, inner ones too. Only a replay sets it.
         self.around_module: Callable[..., Any] | None = None
         self._thread = threading.get_ident()
+        self._claiming = threading.RLock()
         self._watches_losses = False
 
     def install(self) -> None:
@@ -99,17 +102,18 @@ class Hooks:
 
     def _optimizer_made(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
-        if self.loop.batch is None:
-            self._thread = threading.get_ident()
-        self.tell(self.loop.optimizer_made, optimizer)
+        with self._claiming:
+            # Reading the gradients of another thread's model can crash the process.
+            if not self.loop.census.optimizers:
+                self._thread = threading.get_ident()
+            self.tell(self.loop.optimizer_made, optimizer)
 
     def _call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self.depth or self.busy or threading.get_ident() != self._thread:
-            if self.around_module is None or self.busy or self.fetching or is_transforming():
+            if self.around_module is None or self.busy or self.fetching or is_under_study():
                 return original(module, *args, **kwargs)
             return self.around_module(original, module, args, kwargs)
-        if is_transforming():
-            # The module holds stand-ins for its weights now, and its tensors cannot be read.
+        if is_under_study():
             return original(module, *args, **kwargs)
         training = self.tell(self.loop.before_call, module, (args, kwargs))
         args, kwargs = training or (args, kwargs)
@@ -134,7 +138,7 @@ class Hooks:
             internals.keep_scriptable(getattr(owner, name), name)
 
     def _loss(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not self.depth and len(args) > 1 and args[0].requires_grad and not is_transforming():
+        if not self.depth and len(args) > 1 and args[0].requires_grad and not is_under_study():
             target = self.tell(self.loop.before_loss, args[1])
             args = args if target is None else (args[0], target, *args[2:])
         return original(*args, **kwargs)
@@ -246,6 +250,10 @@ class Hooks:
         if is_compiling() or not self.active:
             return None
         loop = self.loop
+        if threading.get_ident() != self._thread and not self.in_backward:
+            self.stop()
+            loop.listener.failed(NanhuntError(_SEVERAL_THREADS))
+            return None
         if loop.stepping:
             # An optimizer that wraps another, or calls its base class.
             loop.stepping += 1

@@ -48,6 +48,11 @@ def hide_from_compiler(function: Callable[..., Any], *, callees_too: bool) -> No
         frames.skip_code(function.__code__)
 
 
+def is_under_study() -> bool:
+    """Tensors cannot be read inside torch.func, and a TorchScript trace would take the ops in."""
+    return bool(is_transforming() or torch._C._is_tracing())
+
+
 def keep_scriptable(wrapper: Callable[..., Any], name: str) -> None:
     """TorchScript knows a kernel by its identity."""
     torch.jit._builtins._register_builtin(wrapper, f"aten::{name}")
@@ -80,6 +85,12 @@ def dense_values(tensor: torch.Tensor) -> torch.Tensor:
 def norms(tensors: list[torch.Tensor], order: float) -> list[torch.Tensor]:
     wide = torch.float64 if tensors[0].dtype == torch.float64 else torch.float32
     return list(torch._foreach_norm(tensors, order, dtype=wide))
+
+
+def joined(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """A flat copy of them all."""
+    flat: torch.Tensor = torch._C._nn.flatten_dense_tensors(tensors)
+    return flat.clone() if len(tensors) == 1 else flat
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

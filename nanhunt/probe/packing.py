@@ -1,5 +1,6 @@
 """Batches as plain trees with byte leaves, and back. Nothing is pickled."""
 
+import ctypes
 import json
 import sys
 from collections import UserDict
@@ -16,6 +17,10 @@ from nanhunt.runs.samples import leaves
 Tree = Any
 _DEEPEST = 12
 _LABEL_NAMES = ("label", "target")
+# `ctypes.string_at` takes a 32-bit size.
+_bytes_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 class NotRebuildable(Exception):
@@ -33,11 +38,10 @@ class _Arriving:
 
 
 def tensor_bytes(tensor: torch.Tensor) -> bytes:
-    try:
-        return tensor.numpy().tobytes()
-    except (TypeError, RuntimeError):
-        flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
-        return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+    """Not by way of `numpy()`, after which the script could no longer resize its tensor."""
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return bytes(_bytes_at(tensor.data_ptr(), tensor.nbytes))
 
 
 def tensor_from(data: bytes, dtype: str, shape: list[int]) -> torch.Tensor:

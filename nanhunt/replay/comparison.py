@@ -22,7 +22,8 @@ class Difference:
 
 
 def is_identical(recorded: Document, replayed: Document) -> bool:
-    keys = (*_HASHES, *_figures(recorded, replayed), "skipped")
+    keys = [*_HASHES, *_figures(recorded, replayed)]
+    keys += [] if _went_further(recorded, replayed) else ["skipped"]
     return all(repr(recorded[key]) == repr(replayed[key]) for key in keys)
 
 
@@ -32,7 +33,7 @@ def difference(recorded: Document, replayed: Document, *, after_onset: bool) -> 
         if not _close(recorded[key], replayed[key], TOLERANCES[key], after_onset):
             name = next((name for name in _HASHES if recorded[name] != replayed[name]), key)
             return Difference(recorded["batch"], name, recorded[name], replayed[name])
-    if "spoiled" in recorded and "spoiled" in replayed:
+    if "spoiled" in recorded and "spoiled" in replayed and not _went_further(recorded, replayed):
         states = ["non-finite" if row["spoiled"] else "finite" for row in (recorded, replayed)]
         if states[0] != states[1]:
             return Difference(recorded["batch"], "state", *states)
@@ -42,7 +43,13 @@ def difference(recorded: Document, replayed: Document, *, after_onset: bool) -> 
 def _figures(recorded: Document, replayed: Document) -> list[str]:
     # A jump sets the rate at the update, so a batch without one shows the script's own.
     unused = "lr" if recorded["skipped"] else None
-    return [key for key in TOLERANCES if key in recorded and key in replayed and key != unused]
+    shared = [key for key in TOLERANCES if key in recorded and key in replayed and key != unused]
+    return [key for key in shared if key == "loss" or not _went_further(recorded, replayed)]
+
+
+def _went_further(recorded: Document, replayed: Document) -> bool:
+    """A trace goes on where the script's own anomaly check stopped its backward pass."""
+    return bool(recorded.get("partial")) and replayed["passes"] > recorded["passes"]
 
 
 def _close(first: float | None, second: float | None, tolerance: float, loosely: bool) -> bool:

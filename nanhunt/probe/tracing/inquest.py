@@ -173,7 +173,7 @@ class Inquest:
 def _spectral(weight: torch.Tensor) -> torch.Tensor:
     """The largest singular value, by power iteration."""
     matrix = weight.detach().flatten(1).float()
-    vector = torch.linspace(1, 2, matrix.shape[1], device=matrix.device)
+    vector = torch.linspace(1, 2, matrix.shape[1], dtype=matrix.dtype, device=matrix.device)
     for _ in range(24):
         vector = nn.functional.normalize(
             nn.functional.normalize(matrix @ vector, dim=0) @ matrix, dim=0
