@@ -5,11 +5,18 @@ from dataclasses import dataclass, field
 from nanhunt.hunt import remedies
 from nanhunt.hunt.beginning import Beginning
 from nanhunt.hunt.experiments import Change
+from nanhunt.hunt.explanations import (
+    describe_gain,
+    describe_op,
+    describe_samples,
+    describe_updates,
+    largest_of,
+)
 from nanhunt.hunt.guilt import Guilt
 from nanhunt.hunt.lab import Lab
 from nanhunt.hunt.mistakes import share_of_batches
 from nanhunt.runs.frames import Document
-from nanhunt.units import count, listing, number
+from nanhunt.units import number
 
 _SMALL_DTYPES = ("float16", "bfloat16")
 # Times the usual loss.
@@ -71,22 +78,22 @@ def hypotheses(lab: Lab, guilt: Guilt, beginning: Beginning) -> list[Hypothesis]
             # Rounding may be all that took the operand out of the op's domain.
             found.append(_narrow_dtype(origin, wider, remedies.safe_form(origin)))
         measured = origin["phase"] != "optimizer"
-        found.append(Hypothesis("singular_op", _describe_op(origin), tests, measured, rivals))
+        found.append(Hypothesis("singular_op", describe_op(origin), tests, measured, rivals))
     trace = beginning.trace or (guilt.trace if built_up else lab.found.trace)
     if gain := remedies.amplifiers(trace):
         tests = remedies.tame(trace, *gain[:2]) + dropping
         rivals = remedies.clipping(lab)[:1] + wider
-        found.append(Hypothesis("amplification", _describe_gain(*gain), tests, True, rivals))
+        found.append(Hypothesis("amplification", describe_gain(*gain), tests, True, rivals))
     if norms := beginning.oversized:
-        text = f"The initial weights are far too large. Spectral norms: {_largest_of(norms)}."
+        text = f"The initial weights are far too large. Spectral norms: {largest_of(norms)}."
         found.append(Hypothesis("bad_init", text, [remedies.shrink(norms)], True, calming[:2]))
     if origin.get("dtype") in _SMALL_DTYPES or (wider and not built_up):
         found.append(_narrow_dtype(origin, wider, remedies.clipping(lab)[:1]))
     thrown = origin.get("kind") == "overflow" and _last_update(lab) > 1
     if (built_up or thrown) and not data_is_suspect:
-        found.append(Hypothesis("unstable_update", _describe_updates(lab), calming, rivals=wider))
+        found.append(Hypothesis("unstable_update", describe_updates(lab), calming, rivals=wider))
     if built_up and (tests := remedies.safe_form(origin)):
-        found.append(Hypothesis("singular_op", _describe_op(origin), tests))
+        found.append(Hypothesis("singular_op", describe_op(origin), tests))
     return found
 
 
@@ -150,71 +157,5 @@ def _broken_optimizer(lab: Lab, origin: Document, rivals: list[Change]) -> Hypot
     return Hypothesis("optimizer_state", text, tests, rivals=rivals)
 
 
-def describe_samples(guilt: Guilt) -> str:
-    if guilt.short:
-        return (
-            f"The batch has {count(guilt.short[0], 'sample')}, against {guilt.short[1]} as a rule."
-        )
-    names = guilt.samples or guilt.positions
-    subject = "Sample" if guilt.samples else "The sample at position"
-    oddities = sorted(guilt.oddities.values(), key=lambda oddity: not oddity.wrong)
-    text = oddities[0].text if oddities else "is within the range of the others"
-    if guilt.all_spoiled:
-        return f"Every sample of the first batch is spoiled; the first {text}."
-    if len(names) == 1:
-        return f"{subject} {names[0]} {text}."
-    subject = "Samples" if guilt.samples else "The samples at positions"
-    return f"{subject} {listing(names)} are needed for the fault; the first {text}."
-
-
-def _describe_op(origin: Document) -> str:
-    op = remedies.op_stem(origin)
-    values = [number(o["at"]) for o in origin.get("operands", []) if o["at"] is not None]
-    if origin["phase"] == "backward":
-        return f"The slope of {op} is infinite or undefined at the value that it got."
-    if values and op == "div":
-        return f"The division is {' / '.join(values)}."
-    if values:
-        return f"{op} has no finite {origin['dtype']} value at {', '.join(values)}."
-    masked = any(operand["min"] == float("-inf") for operand in origin.get("operands", []))
-    return f"{op} is undefined for its operand" + (
-        ", in which a whole row is -inf." if masked else "."
-    )
-
-
-def _largest_of(norms: dict[str, float]) -> str:
-    largest = sorted(norms, key=lambda name: -norms[name])[:3]
-    return ", ".join(f"{name} {number(norms[name])}" for name in largest)
-
-
-def _describe_gain(norms: dict[str, float], gain: float, stages: int) -> str:
-    stage = "time step" if len(norms) == 1 else "layer"
-    return (
-        f"Values grow inside one pass, {number(gain)} times a {stage} over {stages:,} {stage}s. "
-        f"Spectral norms: {_largest_of(norms)}."
-    )
-
-
 def _last_update(lab: Lab) -> float:
     return float(lab.found.row(max(lab.failure - 1, 0)).get("update_ratio") or 0)
-
-
-def _describe_updates(lab: Lab) -> str:
-    last = lab.failure - 1 if lab.found.failing else lab.onset + 2
-    before, after = (
-        lab.found.row(min(max(n, 0), len(lab.track.rows) - 1)) for n in (lab.onset - 2, last)
-    )
-    figures = [
-        ("lr", "the rate"),
-        ("update_ratio", "the update-to-weight ratio"),
-        ("state_norm", "the momentum"),
-    ]
-    moves = [
-        f"{name} went from {number(before[key])} to {number(after[key])}"
-        for key, name in figures
-        if before.get(key) and after.get(key) and before[key] != after[key]
-    ]
-    detail = (
-        f" From batch {before['batch']} to {after['batch']}, {', '.join(moves)}." if moves else ""
-    )
-    return f"The updates are too large for this model, and each makes the next larger.{detail}"

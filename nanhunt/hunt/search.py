@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from nanhunt.hunt import batches, remedies
 from nanhunt.hunt.beginning import examine_beginning
 from nanhunt.hunt.experiments import Change, Outcome
+from nanhunt.hunt.explanations import describe_samples
 from nanhunt.hunt.guilt import Guilt, find_guilt, norms_of
-from nanhunt.hunt.hypotheses import Hypothesis, describe_samples, hypotheses
+from nanhunt.hunt.hypotheses import Hypothesis, hypotheses
 from nanhunt.hunt.lab import PAST_THE_FAILURE, Lab
 from nanhunt.replay.director import OutOfTime
 from nanhunt.units import count

@@ -97,6 +97,14 @@ class Census:
         roots = (root for root in self.roots if trained & set(map(id, root.parameters())))
         return list(dict.fromkeys(map(_unwrapped, roots)))
 
+    def number_of(self, optimizer: Any) -> int:
+        """Of an optimizer or of a library's wrapper around one; -1 if it is unknown."""
+        while not isinstance(optimizer, Optimizer) or "optimizer" in vars(optimizer):
+            if (optimizer := getattr(optimizer, "optimizer", None)) is None:
+                return -1
+        known = self.optimizers
+        return next((n for n, each in enumerate(known) if each is optimizer), -1)
+
     def copies_of(self, tensors: list[torch.Tensor]) -> list[int]:
         """In a sharded job, how many ranks hold the same values of each tensor."""
         if not self.sharded:

@@ -26,6 +26,7 @@ from nanhunt.probe.patching import undoing, wrap
 Result = TypeVar("Result")
 _INDICES, _POSITION = "_nanhunt_indices", "_nanhunt_position"
 _SEVERAL_THREADS = "only the thread that made the first optimizer may train"
+_CAPTURED = "the update is part of a CUDA graph, whose replays cannot be seen"
 
 
 class Hooks:
@@ -80,6 +81,8 @@ class Hooks:
     def tell(self, event: Callable[..., Result], *args: Any, **kwargs: Any) -> Result | None:
         """Run a part of the probe. A fault in it ends the probe, never the training."""
         if not self.active or self.busy or threading.get_ident() != self._thread:
+            return None
+        if _is_capturing():
             return None
         self.busy, compiler = True, internals.set_compiler(None)
         grad_enabled = self.loop.grad_enabled = torch.is_grad_enabled()
@@ -250,9 +253,10 @@ class Hooks:
         if is_compiling() or not self.active:
             return None
         loop = self.loop
-        if threading.get_ident() != self._thread and not self.in_backward:
+        foreign = threading.get_ident() != self._thread and not self.in_backward
+        if foreign or _is_capturing():
             self.stop()
-            loop.listener.failed(NanhuntError(_SEVERAL_THREADS))
+            loop.listener.failed(NanhuntError(_SEVERAL_THREADS if foreign else _CAPTURED))
             return None
         if loop.stepping:
             # An optimizer that wraps another, or calls its base class.
@@ -283,6 +287,11 @@ class Hooks:
             self.loop.stepping = max(self.loop.stepping - 1, 0)
             if not self.loop.stepping:
                 self.tell(self.loop.after_step, optimizer, updated=True)
+
+
+def _is_capturing() -> bool:
+    """Asking a device for anything while a CUDA graph is captured would spoil the capture."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _plain_indices(indices: Any) -> list[Any] | None:

@@ -7,17 +7,17 @@ validation pass that follows the update still belongs to it.
 import math
 import time
 from collections import deque
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from nanhunt.probe import haste, internals, packing, ranks, user_code
-from nanhunt.probe.batch import Batch, Gradients, StateReading, group_settings, weight_sample
-from nanhunt.probe.census import Census, parameters_of
+from nanhunt.probe import haste, internals, measuring, packing, ranks, user_code
+from nanhunt.probe.batch import Batch, StateReading, group_settings
+from nanhunt.probe.census import Census
 from nanhunt.probe.fetches import Fetch, Fetches, Loader
-from nanhunt.probe.gauges import Reading, is_plain, largest_of, to_host
+from nanhunt.probe.gauges import is_plain, largest_of, to_host
 from nanhunt.probe.given_data import GivenData
 from nanhunt.probe.latecomer import Latecomer
 from nanhunt.probe.listener import Arguments, Listener
@@ -139,8 +139,8 @@ class Loop:
         batch = self.batch
         if batch is None or not batch.calls or not self.grad_enabled:
             return target
-        target = self.given.take(batch, ((target,), {}), self.listener, by_model=False)[0][0]
-        return target
+        args, _ = self.given.take(batch, ((target,), {}), self.listener, by_model=False)
+        return cast(torch.Tensor, args[0])
 
     def after_call(self, module: nn.Module, output: Any, *, training: bool) -> None:
         batch = self.batch
@@ -169,7 +169,7 @@ class Loop:
             # The earlier pass served something else, such as an adversarial example.
             batch.cleared, batch.backwards, batch.losses, batch.summed = False, 0, [], []
         if not batch.backwards:
-            self._note_start_of_backward(batch)
+            measuring.before_first_backward(batch, self.census)
         if self._scaled is not None:
             (loss, batch.scale), self._scaled = self._scaled, None
         # A line search evaluates the loss many times; the first is the batch's.
@@ -190,12 +190,7 @@ class Loop:
         self.listener.after_backward()
         if self._local is not None:
             batch.local_norm = self._local.take()
-        for number, optimizer in enumerate(self.census.optimizers):
-            if number not in batch.stepped:
-                having = [p for p in parameters_of(optimizer) if p.grad is not None]
-                gradients = [p.grad for p in having if p.grad is not None]
-                reading = Reading(gradients, copies=self.census.copies_of(gradients))
-                batch.gradients[number] = Gradients(having, reading, batch.scale)
+        measuring.after_backward(batch, self.census)
 
     def differentiating(self, loss: torch.Tensor, inputs: tuple[Any, ...]) -> None:
         if internals.is_transforming():
@@ -270,18 +265,18 @@ class Loop:
             return
         if self.batch is None:
             self._open()
-        elif self._number(optimizer) in self.batch.stepped:
+        elif self.census.number_of(optimizer) in self.batch.stepped:
             self._advance()
-        self.listener.before_closure(self._number(optimizer), optimizer)
+        self.listener.before_closure(self.census.number_of(optimizer), optimizer)
 
     def before_update(self, optimizer: Optimizer) -> None:
         self._take_gradients_set_by_hand()
         if self.batch is not None:
-            self.listener.before_update(self.batch, self._number(optimizer), optimizer)
+            self.listener.before_update(self.batch, self.census.number_of(optimizer), optimizer)
 
     def after_step(self, optimizer: Any, *, updated: bool) -> None:
         """Also after a scaler's step, which may have skipped the optimizer's."""
-        batch, number = self.batch, self._number(optimizer)
+        batch, number = self.batch, self.census.number_of(optimizer)
         if batch is None or number < 0 or (number in batch.stepped and not updated):
             return
         optimizer = self.census.optimizers[number]
@@ -340,20 +335,6 @@ class Loop:
             return True
         return batch.site is not None and batch.site == user_code.call_site()
 
-    def _number(self, optimizer: Any) -> int:
-        while not isinstance(optimizer, Optimizer) or "optimizer" in vars(optimizer):
-            if (optimizer := getattr(optimizer, "optimizer", None)) is None:
-                return -1
-        known = self.census.optimizers
-        return next((n for n, each in enumerate(known) if each is optimizer), -1)
-
-    def _note_start_of_backward(self, batch: Batch) -> None:
-        trained = self.census.trained
-        batch.version = internals.version(trained[-1]) if trained else None
-        left = next((p.grad for p in reversed(trained) if p.grad is not None), None)
-        if left is not None and len(self.census.optimizers) == 1:
-            batch.carried = Reading([left], largest=False)
-
     def _mark(self, batch: Batch) -> None:
         """A script without a loader makes its next batch from the random state it has now."""
         if batch.calls:
@@ -373,8 +354,7 @@ class Loop:
         self.next_number += 1
         batch.metrics, self._early_metrics = self._early_metrics, {}
         self.listener.opened(batch)
-        if batch.thorough:
-            batch.weights_before = weight_sample(self.census.trained)
+        measuring.at_start(batch, self.census)
 
     def _survey(self) -> None:
         # A discarded model or optimizer must not pass for a live one.
@@ -400,18 +380,9 @@ class Loop:
         batch.seconds = time.monotonic() - self._began
         batch.fetches = self.fetches.consume(batch.fetched_until)
         self._last_site = batch.site
-        if not batch.stepped:
-            # A compiled optimizer step fires no hook, but leaves its mark on the weights.
-            trained = self.census.trained
-            if trained and batch.version not in (None, internals.version(trained[-1])):
-                batch.updated = batch.cleared = self.ever_updated = True
-        for number, optimizer in enumerate(self.census.optimizers):
-            if str(number) not in batch.settings:
-                batch.settings[str(number)] = group_settings(optimizer)
-        if self.census.optimizers and (last or batch.thorough or self.lost_gradients(batch)):
-            batch.state = StateReading(self.census)
-        before, batch.weights_before = batch.weights_before, None
-        after = None if before is None else weight_sample(self.census.trained)
-        if before is not None and after is not None and after.shape == before.shape:
-            batch.update = Reading([after.sub_(before), before], largest=False)
+        # A compiled optimizer step fires no hook, but leaves its mark on the weights.
+        if not batch.stepped and measuring.weights_have_changed(batch, self.census):
+            batch.updated = batch.cleared = self.ever_updated = True
+        whole_state = last or batch.thorough or self.lost_gradients(batch)
+        measuring.at_end(batch, self.census, whole_state=whole_state)
         self.listener.closed(batch, last=last)

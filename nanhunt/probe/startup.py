@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
+from nanhunt.errors import NanhuntError
 from nanhunt.probe import file_notes, haste, identity, starting_states
 from nanhunt.probe.import_hooks import after_import
 from nanhunt.probe.orders import received
@@ -54,5 +55,5 @@ def start() -> None:
 
 def warn_stopped(error: BaseException) -> None:
     with suppress(Exception):
-        reason = f"{type(error).__name__}: {error}"
+        reason = error if isinstance(error, NanhuntError) else f"{type(error).__name__}: {error}"
         print(f"nanhunt: recording stopped, training goes on ({reason})", file=sys.stderr)
