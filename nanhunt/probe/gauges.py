@@ -1,5 +1,6 @@
 """Norms and largest magnitudes of tensors, measured without making the host wait for a device."""
 
+import ctypes
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from nanhunt.errors import NanhuntError
 from nanhunt.probe import internals
@@ -14,6 +16,7 @@ from nanhunt.probe import internals
 _DOTTABLE = (torch.float32, torch.float64)
 _CHUNK = 2**20
 _SMALL = 2**14
+_SmallMemory = ctypes.c_float * _SMALL
 Sizes = tuple[float, float]
 
 
@@ -87,13 +90,23 @@ class Reading:
 def largest_of(tensors: list[torch.Tensor]) -> Reading | float:
     """The largest magnitude. For one small tensor on the CPU that is quicker had at once."""
     if len(tensors) == 1 and _is_small(tensors[0]):
-        return float(torch.linalg.vector_norm(tensors[0], math.inf))
+        return float(np.maximum.reduce(np.abs(_values_of(tensors[0]))))
     return Reading([tensor.detach() for tensor in tensors])
 
 
 def _is_small(tensor: torch.Tensor) -> bool:
     plain = tensor.is_cpu and tensor.dtype is torch.float32 and is_plain(tensor)
     return plain and 0 < tensor.numel() <= _SMALL
+
+
+def _values_of(small: torch.Tensor) -> NDArray[np.float32]:
+    """Valid while the tensor is. After `numpy()` the script could no longer resize it."""
+    if not small.is_contiguous():
+        return small.flatten().clone().numpy(force=True)
+    if not (address := small.data_ptr()):
+        # Autograd's zeros have no memory.
+        return np.zeros(small.numel(), np.float32)
+    return np.frombuffer(_SmallMemory.from_address(address), np.float32, small.numel())
 
 
 def sizes_on_device(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -126,9 +139,9 @@ def _small_on_cpu(tensors: list[torch.Tensor]) -> list[Sizes]:
     """All in a few calls, since here the calls cost more than the arithmetic."""
     if not tensors:
         return []
-    starts = list(itertools.accumulate((tensor.numel() for tensor in tensors[:-1]), initial=0))
-    # Only the copy goes to NumPy: a tensor that has been there can no longer be resized.
-    values = internals.joined(tensors).numpy(force=True)
+    parts = [_values_of(tensor) for tensor in tensors]
+    starts = list(itertools.accumulate((part.size for part in parts[:-1]), initial=0))
+    values = np.concatenate(parts)
     with np.errstate(all="ignore"):
         tops = np.maximum.reduceat(np.abs(values, out=values), starts).tolist()
         squares = np.add.reduceat(np.square(values, out=values), starts).tolist()

@@ -87,12 +87,6 @@ def norms(tensors: list[torch.Tensor], order: float) -> list[torch.Tensor]:
     return list(torch._foreach_norm(tensors, order, dtype=wide))
 
 
-def joined(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """A flat copy of them all."""
-    flat: torch.Tensor = torch._C._nn.flatten_dense_tensors(tensors)
-    return flat.clone() if len(tensors) == 1 else flat
-
-
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)
