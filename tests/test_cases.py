@@ -7,12 +7,11 @@ from tests.scoring import NAMES, command_of, hunt_case, mistakes, truth_of
 from tests.support import answer, contents, copy_case, nanhunt
 
 # These are in the quick tests for their origin, and their experiments are slow.
-REPLAYED = {"compiled_log", "ema_half", "lightning_bce_clamp", "masked_row", "silent_clip"}
-REPLAYED |= {"accelerate_accumulation", "scale_collapse", "ddp_one_rank"}
-HUNTED = {"adam_half_eps", "batchnorm_stats", "finite_blowup", "fp16_overflow", "numpy_log"}
-HUNTED |= {"hf_trainer_empty_answer", "linear_recurrence", "log_scale_init", "lr_too_high"}
-HUNTED |= {"no_zero_grad", "one_off_glitch", "sentinel_targets", "hand_batches", "wide_init"}
-HUNTED |= {"ok_causal_mask", "ok_gan", "ok_scaler_skips", "ok_spike_recovers"}
+REPLAYED = {"batchnorm_stats", "ddp_one_rank", "hf_trainer_empty_answer", "lightning_bce_clamp"}
+REPLAYED |= {"log_scale_init", "masked_row", "silent_clip"}
+HUNTED = {"adam_half_eps", "finite_blowup", "fp16_overflow", "hand_batches", "linear_recurrence"}
+HUNTED |= {"lr_too_high", "no_zero_grad", "numpy_log", "one_off_glitch", "wide_init"}
+HUNTED |= {"ok_causal_mask", "ok_scaler_skips", "ok_spike_recovers"}
 JUMPING = {"hf_trainer_empty_answer", "accelerate_accumulation", "lightning_bce_clamp"}
 JUMPING |= {"silent_clip", "numpy_log", "ddp_one_rank"}
 

@@ -32,6 +32,7 @@ def edited_case(folder, *pairs):
     return script.name
 
 
+@pytest.mark.slow
 def test_nodes_join_one_run_whose_guilty_rank_fails_alone(tmp_path):
     script, port = edited_case(tmp_path), free_port()
     launcher = f"torchrun --nnodes 2 --master-addr 127.0.0.1 --master-port {port} --node-rank"
@@ -132,6 +133,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_a_pipeline_gets_the_recorded_diagnosis_and_a_plain_statement(tmp_path):
     (tmp_path / "train.py").write_text(PIPELINE)
     process = run(tmp_path, "nanhunt", "hunt", "--json", "--", *TORCHRUN, "train.py")

@@ -157,6 +157,7 @@ def test_mistakes_in_the_loop_are_reported_for_a_healthy_run(tmp_path):
     assert [mistake["name"] for mistake in found["mistakes"]] == ["clip_before_backward"]
 
 
+@pytest.mark.slow
 def test_silent_harm_after_the_last_sampled_batch_is_found_where_it_began(tmp_path):
     before = "model.register_buffer('running_mean', torch.ones(())); data[4 * 100, 0] = 7"
     after = "model.running_mean.add_((x[0, 0] - 7).abs().log())"

@@ -106,7 +106,8 @@ def _values_of(small: torch.Tensor) -> NDArray[np.float32]:
     if not (address := small.data_ptr()):
         # Autograd's zeros have no memory.
         return np.zeros(small.numel(), np.float32)
-    return np.frombuffer(_SmallMemory.from_address(address), np.float32, small.numel())
+    memory: Any = _SmallMemory.from_address(address)
+    return np.frombuffer(memory, np.float32, small.numel())
 
 
 def sizes_on_device(tensors: list[torch.Tensor]) -> torch.Tensor:

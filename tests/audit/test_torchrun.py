@@ -86,12 +86,14 @@ def test_the_bytes_are_divided_even_those_of_one_tensor(tmp_path):
     assert "5 of the checkpoints" in nanhunt(tmp_path, "audit", "run", "--cache", "kept").stderr
 
 
+@pytest.mark.slow
 def test_two_nodes_bisect_together_and_both_fail(story):
     (report, _, first), (silence, _, second) = on_two_nodes([story, story], "ckpts", "--bisect")
     assert report == nanhunt(story, "audit", "ckpts", "--bisect").stdout
     assert (first, silence, second) == (1, "", 1)
 
 
+@pytest.mark.slow
 def test_nodes_that_see_other_files_are_refused(tmp_path):
     save_series(tmp_path / "a/run", map(weights, range(2)))
     shutil.copytree(tmp_path / "a", tmp_path / "b")
