@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 from nanhunt.errors import NanhuntError
 
@@ -26,7 +27,7 @@ def count(amount: int, noun: str, plural: str = "") -> str:
     return f"{amount:,} {noun if amount == 1 else plural or noun + 's'}"
 
 
-def listing(items: list[int], most: int = 8) -> str:
+def listing(items: Sequence[object], most: int = 8) -> str:
     rest = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(map(str, items[:most])) + rest
 

@@ -21,7 +21,7 @@ TOP_DOWN = (
         "record",
     ),
     *("probe", "audit", "timeline", "logs", "runs", "checkpoints", "tensors", "sandbox", "boot"),
-    *("model", "paths", "atomic", "text", "units", "errors"),
+    *("model", "redaction", "paths", "atomic", "text", "units", "errors"),
 )
 # The reproducer is copied out and run by itself; the others import torch only when asked to.
 TORCH_OUTSIDE_THE_PROBE = {"hunt/reproducer.py", "runs/tensor_files.py", "audit/torchrun_ranks.py"}

@@ -9,7 +9,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from nanhunt import __version__
+from nanhunt import __version__, redaction
 from nanhunt.cli.audit import audit
 from nanhunt.cli.clean import clean
 from nanhunt.cli.debug import debug
@@ -80,6 +80,7 @@ def main() -> None:
     gc.set_threshold(200_000)  # imports and audits make many objects, and keep them all
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    redaction.remember(sys.argv, os.environ)
     try:
         remove_abandoned()
         app(prog_name="nanhunt")

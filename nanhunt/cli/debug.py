@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from nanhunt.cli.options import AllowNetwork, AllowWrite
+from nanhunt.cli.options import AllowConnect, AllowNetwork, AllowWrite, sandbox_for
 from nanhunt.errors import NanhuntError
 
 
@@ -16,6 +16,7 @@ def debug(
         str, typer.Option(metavar="origin|onset", help="The first NaN, or where the trouble began.")
     ] = "origin",
     allow_write: AllowWrite = None,
+    allow_connect: AllowConnect = None,
     allow_network: AllowNetwork = False,
 ) -> None:
     """Open a debugger in your own code, at the op that went wrong."""
@@ -26,13 +27,12 @@ def debug(
     from nanhunt.report.diagnosis.replay import print_replay
     from nanhunt.report.terminal import notice, progress
     from nanhunt.runs.store import find_run, store_folder
-    from nanhunt.sandbox.launch import Permissions, open_sandbox
 
     if at not in ("origin", "onset"):
         raise NanhuntError(f"--at {at} is unknown. Use origin or onset.")
     recorded = find_run(store_folder(), run)
     with (
-        open_sandbox(Permissions(allow_write or (), allow_network), notice) as sandbox,
+        sandbox_for(allow_write, allow_network, allow_connect) as sandbox,
         ExitStack() as spinner,
     ):
         show = spinner.enter_context(progress())

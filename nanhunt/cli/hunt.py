@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from nanhunt.cli.options import (
+    AllowConnect,
     AllowNetwork,
     AllowWrite,
     Budget,
@@ -14,6 +15,7 @@ from nanhunt.cli.options import (
     Json,
     MaxTime,
     deadline,
+    sandbox_for,
 )
 from nanhunt.errors import NanhuntError
 from nanhunt.units import parse_size
@@ -47,6 +49,7 @@ def hunt(
     budget: Budget = None,
     deterministic: Deterministic = False,
     allow_write: AllowWrite = None,
+    allow_connect: AllowConnect = None,
     allow_network: AllowNetwork = False,
     html: Html = None,
     as_json: Json = False,
@@ -63,7 +66,6 @@ def hunt(
     from nanhunt.report.strict_json import print_json
     from nanhunt.report.terminal import notice, progress
     from nanhunt.runs.store import find_run, store_folder
-    from nanhunt.sandbox.launch import Permissions, open_sandbox
 
     words, store = words or [], store_folder()
     command = words if "--" in sys.argv or len(words) > 1 else []
@@ -84,7 +86,7 @@ def hunt(
         event=event,
     )
     swept = None
-    with open_sandbox(Permissions(allow_write or (), allow_network), notice) as sandbox:
+    with sandbox_for(allow_write, allow_network, allow_connect) as sandbox:
         if seeds is not None:
             swept = sweep(
                 store, command, parse_seeds(seeds, command), request, sandbox, notice, notice

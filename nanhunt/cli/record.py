@@ -38,6 +38,7 @@ def record(
     """Run a training command, unchanged, and record it."""
     from nanhunt.model.codec import to_json
     from nanhunt.record import recording
+    from nanhunt.record.launch import isolating_flag
     from nanhunt.replay.summary import summarise
     from nanhunt.report.strict_json import print_json
     from nanhunt.report.terminal import notice
@@ -54,7 +55,10 @@ def record(
         guard=guard,
         guard_factor=guard_factor,
     )
-    status = recording.record(run, output=sys.stderr.fileno() if as_json else None)
+    if flag := isolating_flag(command):
+        notice(f"nothing will be recorded: the recorder cannot get into a Python with {flag}.")
+    output = sys.stderr.fileno() if as_json else None
+    status = recording.record(run, output=output, fixed_budget=size is not None)
     run = hand_over(run)
     summary = summarise(run)
     try:

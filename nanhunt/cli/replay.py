@@ -2,7 +2,17 @@ from typing import Annotated
 
 import typer
 
-from nanhunt.cli.options import AllowNetwork, AllowWrite, Checkpoints, Html, Json, MaxTime, deadline
+from nanhunt.cli.options import (
+    AllowConnect,
+    AllowNetwork,
+    AllowWrite,
+    Checkpoints,
+    Html,
+    Json,
+    MaxTime,
+    deadline,
+    sandbox_for,
+)
 
 
 def replay(
@@ -32,6 +42,7 @@ def replay(
         list[int] | None, typer.Option(metavar="N", help="Experiment without this batch.")
     ] = None,
     allow_write: AllowWrite = None,
+    allow_connect: AllowConnect = None,
     allow_network: AllowNetwork = False,
     html: Html = None,
     as_json: Json = False,
@@ -47,7 +58,6 @@ def replay(
     from nanhunt.report.strict_json import print_json
     from nanhunt.report.terminal import notice, progress
     from nanhunt.runs.store import find_run, store_folder
-    from nanhunt.sandbox.launch import Permissions, open_sandbox
 
     outputs.check({outputs.HTML: html})
     request = Request(
@@ -62,7 +72,7 @@ def replay(
     change = parse_change(settings or [], skip_batch or [])
     recorded, outcome = find_run(store_folder(), run, seed), None
     with (
-        open_sandbox(Permissions(allow_write or (), allow_network), notice) as sandbox,
+        sandbox_for(allow_write, allow_network, allow_connect) as sandbox,
         progress() as show,
     ):
         replayer = Replay(recorded, request, sandbox, show, notice)

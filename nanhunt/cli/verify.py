@@ -3,7 +3,15 @@ from typing import Annotated
 
 import typer
 
-from nanhunt.cli.options import AllowNetwork, AllowWrite, Json, MaxTime, deadline
+from nanhunt.cli.options import (
+    AllowConnect,
+    AllowNetwork,
+    AllowWrite,
+    Json,
+    MaxTime,
+    deadline,
+    sandbox_for,
+)
 from nanhunt.errors import NanhuntError
 
 
@@ -16,6 +24,7 @@ def verify(
     ] = None,
     max_time: MaxTime = None,
     allow_write: AllowWrite = None,
+    allow_connect: AllowConnect = None,
     allow_network: AllowNetwork = False,
     as_json: Json = False,
 ) -> None:
@@ -25,16 +34,16 @@ def verify(
     from nanhunt.report.strict_json import print_json
     from nanhunt.report.terminal import notice, progress
     from nanhunt.runs.store import find_run, store_folder
-    from nanhunt.sandbox.launch import Permissions, open_sandbox
 
     command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
     names = (words or [])[: -len(command) or None]
     if len(names) > 1:
         raise NanhuntError("put `--` before a command: `nanhunt verify -- python train.py`.")
     run = find_run(store_folder(), next(iter(names), None))
-    with open_sandbox(Permissions(allow_write or (), allow_network), notice) as sandbox:
+    with sandbox_for(allow_write, allow_network, allow_connect) as sandbox:
         with progress() as show:
             failure, result = engine.verify(run, command, deadline(max_time), sandbox, show, notice)
+        failure.held_back = sandbox.held_back
         # The new run is in the sandbox's scratch space.
         if as_json:
             print_json(verify_document(failure, result))

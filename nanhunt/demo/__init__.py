@@ -8,11 +8,14 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from nanhunt.errors import NanhuntError
+from nanhunt.sandbox.permissions import Permissions
 from nanhunt.sandbox.scratch import scratch_folder
+from nanhunt.sandbox.survey import survey
 
 
 def run_demo(seed: int | None, show: Callable[[list[str]], None], *, as_json: bool) -> None:
@@ -22,7 +25,10 @@ def run_demo(seed: int | None, show: Callable[[list[str]], None], *, as_json: bo
     story = [python, "story.py", *([] if seed is None else ["--seed", str(seed)])]
     environment = os.environ | {"PATH": f"{tools}{os.pathsep}{os.environ.get('PATH', '')}"}
     environment.pop("NANHUNT_DIR", None)
-    steps = [["record", "--", *story], ["audit", "ckpts/"], ["hunt", *["--json"] * as_json]]
+    # The story is nanhunt's own script, so it may run where nothing could hold back another.
+    means, _ = survey([tempfile.gettempdir()], with_mounts=True)
+    hunt = ["hunt", *Permissions().missing_flags(means)]
+    steps = [["record", "--", *story], ["audit", "ckpts/"], [*hunt, "--json"] if as_json else hunt]
     with scratch_folder() as folder:
         for name in ("story.py", "digits.csv"):
             shutil.copyfile(here / name, folder / name)

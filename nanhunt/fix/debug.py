@@ -10,7 +10,7 @@ from nanhunt.replay.attempt import Attempt, Progress, Window
 from nanhunt.replay.diagnosis import Diagnosis
 from nanhunt.replay.driver import Driver
 from nanhunt.replay.restart_points import RestartPoints
-from nanhunt.sandbox.launch import Sandbox
+from nanhunt.sandbox.sandbox import Sandbox
 
 # Where noise or a jump moves the failure, it is awaited for so many batches more.
 _LATE = 100

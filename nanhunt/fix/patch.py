@@ -19,7 +19,7 @@ from nanhunt.hunt.findings import Findings
 from nanhunt.replay.attempt import Progress
 from nanhunt.replay.diagnosis import Diagnosis
 from nanhunt.replay.notes import changed_sources
-from nanhunt.sandbox.launch import Sandbox
+from nanhunt.sandbox.sandbox import Sandbox
 from nanhunt.units import count, duration
 
 logger = logging.getLogger(__name__)

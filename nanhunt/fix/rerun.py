@@ -12,9 +12,10 @@ from nanhunt.record.launch import last_output, require_program
 from nanhunt.record.view import view_of
 from nanhunt.replay.attempt import Progress
 from nanhunt.runs.log import read_log
+from nanhunt.runs.room import default_budget
 from nanhunt.runs.run import Run
 from nanhunt.runs.store import new_run
-from nanhunt.sandbox.launch import Sandbox
+from nanhunt.sandbox.sandbox import Sandbox
 from nanhunt.timeline.judge import judge
 from nanhunt.timeline.recorded import log_of_rows
 from nanhunt.timeline.thresholds import HISTORY, SOON
@@ -52,6 +53,8 @@ class Rerun:
     # It reached its goal, or the script's own end.
     complete: bool
     output: str
+    # If it failed after the sandbox had refused it something, a sentence on that.
+    blame: str
 
 
 def rerun(
@@ -65,7 +68,7 @@ def rerun(
     """Its run folder is scratch, so the failure stays the user's latest run."""
     require_program(command, failed.manifest.directory)
     run = new_run(sandbox.folder / "reruns")
-    own = {"folder": str(run.folder.resolve()), "budget": recording.default_budget(run.folder)}
+    own = {"folder": str(run.folder.resolve()), "budget": default_budget(run.folder)}
     unguarded = replace(failed.manifest, guard=None, guard_factor=None, exit_status=None)
     run.write_manifest(replace(unguarded, command=list(command), protected=True, **own))  # type: ignore[arg-type]
     recording.set_view(run, view_of(failed), None)
@@ -74,8 +77,10 @@ def rerun(
     watch, path = _Watch(run.folder, goal, progress), run.folder / "output.txt"
     with path.open("wb") as output:
         seconds = deadline and deadline - time.monotonic()
-        recording.record_protected(run, sandbox, seconds=seconds, output=output, is_enough=watch)
-    return Rerun(run, watch.reached or run.manifest.exit_status == 0, last_output(path))
+        blame = recording.record_protected(
+            run, sandbox, seconds=seconds, output=output, is_enough=watch
+        )
+    return Rerun(run, watch.reached or run.manifest.exit_status == 0, last_output(path), blame)
 
 
 class _Watch:

@@ -26,7 +26,7 @@ from nanhunt.replay.notes import current_sources
 from nanhunt.replay.request import Request
 from nanhunt.replay.restart_points import RestartPoints
 from nanhunt.runs.run import Run
-from nanhunt.sandbox.launch import Sandbox
+from nanhunt.sandbox.sandbox import Sandbox
 from nanhunt.timeline.of_run import choose_tracks
 from nanhunt.timeline.thresholds import HISTORY
 from nanhunt.units import count
@@ -204,9 +204,10 @@ class Verifier:
         return new
 
     def _judged(self, new: Rerun, *, explain: bool) -> Verification:
+        blame = f" {new.blame}".rstrip()
         if not new.run.tracks:
             stopped = new.run.manifest.exit_status == 128 + signal.SIGINT
-            remark = f"The script trained no batch. Its last output:\n{new.output}"
+            remark = f"The script trained no batch.{blame} Its last output:\n{new.output}"
             return Verification(None, remark=remark, interrupted=stopped)
         tracks, judged = choose_tracks(new.run)
         found = Diagnosis(new.run, tracks, judged.verdict, judged.onset_batch, judged.failing)
@@ -220,7 +221,9 @@ class Verifier:
         if found.verdict.is_broken:
             return replace(result, survived=False, found=found, same_fault=self._is_same(found))
         if found.crashed:
-            result.remark = f"The script failed for another reason:\n{new.output}"
+            result.remark = (
+                f"The script failed for another reason.{blame} Its output:\n{new.output}"
+            )
         elif not new.complete:
             result.interrupted = True
             result.remark = f"It was stopped after {count(len(rows), 'batch', 'batches')}."

@@ -9,7 +9,7 @@ from nanhunt.audit import AuditResult, run_audit
 from nanhunt.checkpoints.names import is_alias
 from nanhunt.errors import NanhuntError
 from nanhunt.paths import real_entry
-from nanhunt.sandbox.launch import View
+from nanhunt.sandbox.sandbox import View
 
 _LONGEST_POINTER = 1024
 

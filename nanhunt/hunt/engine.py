@@ -23,7 +23,8 @@ from nanhunt.replay.safe_checkpoint import offer_checkpoint
 from nanhunt.runs.averted import events, stopped_at
 from nanhunt.runs.run import Run
 from nanhunt.runs.store import remove_if_empty
-from nanhunt.sandbox.launch import Sandbox
+from nanhunt.sandbox.sandbox import Sandbox
+from nanhunt.timeline.endings import may_be_numerical
 from nanhunt.timeline.of_run import choose_tracks
 from nanhunt.units import named
 
@@ -50,7 +51,11 @@ def record_for_hunt(
             announce(rewound.summary + " The script will see none." * (not rewound.healthy))
             recording.set_view(run, rewound.view, rewound.healthy)
         seconds = request.deadline and (request.deadline - time.monotonic()) * _RECORDING_SHARE
-        recording.record_protected(run, sandbox, seconds=seconds, output=output)
+        blame = recording.record_protected(
+            run, sandbox, seconds=seconds, output=output, fixed_budget=request.budget is not None
+        )
+        if blame and not _shows_trouble(run):
+            raise NanhuntError(f"`{run.manifest.command_line}` did not get to its end. {blame}")
         if rewound and not rewound.healthy and not run.tracks:
             raise rewound.dead_end
         recording.require_batches(run)
@@ -58,6 +63,13 @@ def record_for_hunt(
         remove_if_empty(run)
         raise
     return run
+
+
+def _shows_trouble(run: Run) -> bool:
+    if not run.tracks:
+        return False
+    endings = filter(None, (track.process.ending for track in run.tracks))
+    return choose_tracks(run)[1].verdict.is_broken or any(map(may_be_numerical, endings))
 
 
 def hunt(
@@ -85,7 +97,9 @@ def _hunt(
         found, findings = hunt(resume.run, request, sandbox, progress, announce)
         found.notes.insert(0, note)
         return found, findings
-    kept = None if request.checkpoints or request.again or not run.manifest else results.recall(run)
+    opened = sandbox.permissions.flags
+    is_new = request.checkpoints or request.again or not run.manifest
+    kept = None if is_new else results.recall(run, opened)
     if kept and (request.quick or not (kept[1] and kept[1].quick)):
         found, findings = kept
     else:
@@ -105,7 +119,7 @@ def _hunt(
             found.trends = findings.trends or found.trends
             if findings.fault and findings.fault.traceback:
                 found.notes.append(on_own_fault(run, findings.fault))
-        results.keep(found, findings)
+        results.keep(found, findings, opened)
     offer_safe_checkpoint(found, findings)
     return found, findings
 

@@ -12,7 +12,7 @@ from nanhunt.replay.diagnosis import Diagnosis
 from nanhunt.replay.driver import OutOfTime
 from nanhunt.replay.request import Request
 from nanhunt.replay.restart_points import RestartPoints
-from nanhunt.sandbox.launch import Sandbox
+from nanhunt.sandbox.sandbox import Sandbox
 
 _NUMERIC = ("lr", "lr_scale", "clip", "momentum", "eps", "weight_decay")
 _DTYPES = ("float32", "float64")

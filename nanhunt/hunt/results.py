@@ -1,5 +1,6 @@
 """A finished hunt, kept in the run folder so that asking again is instant."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
@@ -21,7 +22,7 @@ from nanhunt.runs.run import Run
 from nanhunt.runs.track import read_frame
 
 _FILE = "hunt.bin"
-_FORMAT = 2
+_FORMAT = 3
 
 
 @dataclass
@@ -29,6 +30,8 @@ class _Kept:
     # The version, the length of each log and the source that these results hold for.
     key: list[Any]
     tracks: list[str]
+    # The flags that opened the sandbox.
+    opened: list[str]
     verdict: Verdict
     onset: int | None
     failing: int | None
@@ -43,27 +46,27 @@ class _Kept:
     findings: Findings | None
 
 
-_OF_DIAGNOSIS = [each.name for each in fields(_Kept)][2:-1]
+_OF_DIAGNOSIS = [each.name for each in fields(_Kept)][3:-1]
 
 
-def keep(found: Diagnosis, findings: Findings | None) -> None:
+def keep(found: Diagnosis, findings: Findings | None, opened: list[str]) -> None:
     unfinished = not findings.complete if findings else found.verdict == Verdict.INCONCLUSIVE
     if found.attempt is None or found.attempt.fault or unfinished:
         return
     parts = {name: getattr(found, name) for name in _OF_DIAGNOSIS}
-    kept = _Kept(
-        _key(found.run), [track.name for track in found.tracks], **parts, findings=findings
-    )
+    names = [track.name for track in found.tracks]
+    kept = _Kept(_key(found.run), names, opened, **parts, findings=findings)
     with suppress(OSError):
         (found.run.folder / _FILE).write_bytes(frames.encode(to_json(kept)))
 
 
-def recall(run: Run) -> tuple[Diagnosis, Findings | None] | None:
+def recall(run: Run, opened: Sequence[str] = ()) -> tuple[Diagnosis, Findings | None] | None:
+    """None also if the sandbox is now opened further than it was then."""
     try:
         kept = from_json(_Kept, read_frame(run.folder / _FILE))
     except (OSError, NanhuntError, ValueError):
         return None
-    if kept.key != _key(run):
+    if kept.key != _key(run) or not set(opened) <= set(kept.opened):
         return None
     tracks = {track.name: track for track in run.tracks}
     parts = {name: getattr(kept, name) for name in _OF_DIAGNOSIS}

@@ -26,7 +26,7 @@ from nanhunt.replay.driver import Driver, PlayerFault
 from nanhunt.replay.noise import Trials
 from nanhunt.replay.restart_points import RestartPoint, RestartPoints
 from nanhunt.runs.track import Track
-from nanhunt.sandbox.launch import Sandbox
+from nanhunt.sandbox.sandbox import Sandbox
 from nanhunt.timeline.endings import is_same_death, may_be_numerical
 from nanhunt.timeline.judge import onset_before
 from nanhunt.timeline.recorded import log_of_rows
@@ -316,6 +316,8 @@ class ScriptLab:
             else:
                 how = f"raised {ending.error}" if ending.error else "stopped"
                 outcome.remark = f"could not be tried: the script {how} at {last}"
+                if blame := self._driver.blame():
+                    outcome.remark += f".{blame}"
         elif last >= self.failure and self._died_as_recorded():
             outcome.survived, outcome.remark = False, f"the script stopped at {last}"
         elif last <= self.failure:

@@ -17,7 +17,7 @@ from nanhunt.replay.diagnosis import Diagnosis
 from nanhunt.replay.driver import OutOfTime
 from nanhunt.replay.request import Request
 from nanhunt.replay.restart_points import RestartPoints
-from nanhunt.sandbox.launch import Sandbox
+from nanhunt.sandbox.sandbox import Sandbox
 from nanhunt.timeline.of_run import choose_tracks
 
 _MOST_SEEDS = 1000

@@ -1,9 +1,9 @@
 """What a run folder says about its command and about each training process."""
 
-import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
+from nanhunt import redaction
 from nanhunt.model.codec import Sparse
 from nanhunt.model.row import Spoiled
 from nanhunt.model.trace import Line, Trace
@@ -39,7 +39,8 @@ class Manifest:
 
     @property
     def command_line(self) -> str:
-        return shlex.join(self.command or [])
+        """As it is shown, without its secrets."""
+        return redaction.command_line(self.command or [])
 
 
 @dataclass

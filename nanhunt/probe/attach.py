@@ -1,5 +1,7 @@
 """Put the recorder or the player in place, once the script has imported torch."""
 
+from functools import partial
+
 from nanhunt.probe import frameworks
 from nanhunt.probe.loop.hooks import Hooks
 from nanhunt.probe.loop.loop import Loop
@@ -42,7 +44,7 @@ def install_recorder(
         loop.listener = GuardedRecorder(recorder, Guard(loop, recorder, options))
     if fault:
         recorder.failed(fault)
-    save_hooks.install(lambda path, step: hooks.tell(loop.listener.saved, path, step))
+    save_hooks.install(partial(hooks.tell, loop.listener.saved), recorder.make_room)
     hooks.install()
 
 

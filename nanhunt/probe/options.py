@@ -25,6 +25,8 @@ class ProbeOptions(NamedTuple):
     seed: int | None = None
     deterministic: bool = False
     budget: int = DEFAULT_BUDGET
+    # One that the user gave is for each process. Else they share it, and it yields to the script.
+    fixed_budget: bool = True
     stop_when_dead: bool = False
     guard: str | None = None
     guard_factor: float | None = None

@@ -2,7 +2,7 @@
 
 import logging
 import os
-import shlex
+import re
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -11,8 +11,10 @@ from typing import IO
 
 from nanhunt.errors import NanhuntError
 from nanhunt.probe.options import ProbeOptions
+from nanhunt.redaction import command_line
 from nanhunt.runs.run import Run
-from nanhunt.sandbox.launch import Launch, Sandbox, View
+from nanhunt.sandbox.launch import Launch
+from nanhunt.sandbox.sandbox import Sandbox, View
 
 logger = logging.getLogger(__name__)
 _OUTPUT_LINES = 15
@@ -27,9 +29,25 @@ def require_program(command: Sequence[str], directory: str) -> None:
     program = os.path.join(directory, command[0]) if os.sep in command[0] else command[0]
     if not shutil.which(program):
         raise NanhuntError(
-            f"cannot run `{shlex.join(command)}`: {command[0]} is not an executable program "
+            f"cannot run `{command_line(command)}`: {command[0]} is not an executable program "
             "here. Give the whole command, as in `-- python train.py`, in its usual environment."
         )
+
+
+def isolating_flag(command: Sequence[str]) -> str | None:
+    """The option with which the command's Python would ignore nanhunt's start-up code."""
+    words = iter(command)
+    # Launchers such as `env` and `srun` come first.
+    if not any(re.fullmatch(r"python[\d.]*t?", os.path.basename(word)) for word in words):
+        return None
+    for word in words:
+        if found := re.match(r"-[bBdiOPqRsuvx]*([EIS])", word):
+            return f"-{found[1]}"
+        if re.fullmatch(r"-[bBdiOPqRsuvx]*[WX]", word):
+            next(words, None)
+        elif not re.fullmatch(r"-[bBdiOPqRsuvx]+|-[WX].+", word):
+            break
+    return None
 
 
 def launch(
@@ -44,11 +62,16 @@ def launch(
 ) -> Launch:
     command, directory = command or run.manifest.command or [], run.manifest.directory
     require_program(command, directory)
+    if flag := isolating_flag(command):
+        raise NanhuntError(
+            f"`{command_line(command)}` was not started: with {flag}, Python keeps out the part of "
+            f"nanhunt that records the script and diverts its writes. Leave out {flag}."
+        )
     claims = tempfile.mkdtemp(prefix="claims-", dir=sandbox.folder)
     options = options._replace(claims=claims, protected=True)
     environment = options.added_to(os.environ | environment | {"PWD": directory})
     own = [] if options.driver else [run.folder]
-    logger.info("launching `%s` in %s, write-protected", shlex.join(command), directory)
+    logger.info("launching `%s` in %s, write-protected", command_line(command), directory)
     return sandbox.start(
         command, directory, environment, output, view, own, is_first=not options.driver
     )

@@ -4,8 +4,6 @@ import logging
 import math
 import os
 import secrets
-import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -21,15 +19,16 @@ from nanhunt.errors import NanhuntError
 from nanhunt.model.recording import Manifest
 from nanhunt.probe.options import GUARD_ACTIONS, ProbeOptions
 from nanhunt.record.launch import launch, require_program
+from nanhunt.record.signals import wait_passing_signals, witness_for
 from nanhunt.record.view import given_view
+from nanhunt.runs.room import default_budget
 from nanhunt.runs.run import Run
 from nanhunt.runs.store import new_run, recording
-from nanhunt.sandbox.launch import Sandbox, View
+from nanhunt.sandbox.sandbox import Sandbox, View
 from nanhunt.sandbox.scratch import scratch_folder
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.2
-_SHARE_OF_DISK, _LARGEST_BUDGET = 3, 2**38
 # These change arithmetic or data order. No other variable is stored, so no secret is.
 _KEPT_VARIABLES = (
     "CUBLAS_WORKSPACE_CONFIG",
@@ -92,13 +91,6 @@ def prepare(
     return run
 
 
-def default_budget(folder: Path) -> int:
-    """For each training process, of which a node may have one for each GPU."""
-    free = shutil.disk_usage(folder).free
-    gpus = len(list(Path("/dev").glob("nvidia[0-9]*")))
-    return min(free // _SHARE_OF_DISK // max(gpus, 1), _LARGEST_BUDGET)
-
-
 def set_view(run: Run, view: View, resumed_from: Path | None) -> None:
     manifest = run.manifest
     manifest.hidden, manifest.stand_ins = view.hidden, view.restored
@@ -121,28 +113,15 @@ def options_for(run: Run, **more: Any) -> ProbeOptions:
     )._replace(**more)
 
 
-def record(run: Run, *, output: int | None = None) -> int:
-    """The command's exit status, negative for a signal."""
-    with recording(run), scratch_folder() as claims:
-        options = options_for(run, claims=str(claims))
+def record(run: Run, *, output: int | None = None, fixed_budget: bool = False) -> int:
+    """The command's exit status, negative for a signal. A budget is fixed if the user gave it."""
+    command = run.manifest.command or []
+    with recording(run), scratch_folder() as claims, witness_for(command) as witness:
+        options = options_for(run, claims=str(claims), fixed_budget=fixed_budget)
         environment = options.added_to(os.environ | run.manifest.environment)
         logger.info("recording `%s` into %s", run.manifest.command_line, run.folder)
-        process = subprocess.Popen(
-            run.manifest.command or [], env=environment, stdout=output, close_fds=False
-        )
-
-        def pass_on(number: int, _: object) -> None:
-            # A terminal sends Ctrl-C to the command itself.
-            if number != signal.SIGINT or not _in_foreground():
-                process.send_signal(number)
-
-        passed = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-        handlers = {number: signal.signal(number, pass_on) for number in passed}
-        try:
-            status = process.wait()
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+        process = subprocess.Popen(command, env=environment, stdout=output, close_fds=False)
+        status = wait_passing_signals(process, witness)
     note_exit(run, status if status >= 0 else 128 - status)
     return status
 
@@ -154,9 +133,13 @@ def record_protected(
     seconds: float | None = None,
     output: Any = None,
     is_enough: Callable[[], bool] = bool,
-) -> None:
-    """Ends early at Ctrl-C, after `seconds`, or once it is enough. What was recorded stands."""
-    options = options_for(run, stop_when_dead=True)
+    fixed_budget: bool = False,
+) -> str:
+    """Ends early at Ctrl-C, after `seconds`, or once it is enough. What was recorded stands.
+
+    If the script failed after the sandbox had refused it something, return a sentence on that.
+    """
+    options = options_for(run, stop_when_dead=True, fixed_budget=fixed_budget)
     environment = run.manifest.environment | {"PYTHONUNBUFFERED": "1"}
     output = output or sys.stderr.fileno()
     started = launch(run, options, given_view(run), sandbox, output=output, environment=environment)
@@ -166,6 +149,7 @@ def record_protected(
             with suppress(subprocess.TimeoutExpired):
                 status = started.process.wait(_POLL_SECONDS)
     note_exit(run, 128 + signal.SIGINT if status is None else status)
+    return sandbox.blame() if status else ""
 
 
 def require_batches(run: Run) -> None:
@@ -173,7 +157,7 @@ def require_batches(run: Run) -> None:
         return
     if run.manifest.command is None:
         raise NanhuntError(f"no parameter was updated while nanhunt.watch() recorded {run.name}.")
-    status, command = run.manifest.exit_status, shlex.join(run.manifest.command)
+    status, command = run.manifest.exit_status, run.manifest.command_line
     processes = (run.track(folder.name).process for folder in run.folder.glob("tracks/*"))
     if not status and any(process.stopped for process in processes):
         raise NanhuntError(
@@ -189,14 +173,6 @@ def require_batches(run: Run) -> None:
         "from the checkpoints of a dead run, use `nanhunt hunt --checkpoints DIR -- COMMAND`. "
         "Python must be 3.11 or newer, and started without -I, -E or -S."
     )
-
-
-def _in_foreground() -> bool:
-    try:
-        with open("/dev/tty") as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
 
 
 def note_exit(run: Run, status: int) -> None:

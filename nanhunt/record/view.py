@@ -10,7 +10,7 @@ from nanhunt.runs.file_notes import FileNote, series_of
 from nanhunt.runs.run import Run
 from nanhunt.runs.store import later_runs
 from nanhunt.sandbox.caches import cache_folders
-from nanhunt.sandbox.launch import View
+from nanhunt.sandbox.sandbox import View
 
 
 def given_view(run: Run) -> View:

@@ -127,7 +127,7 @@ class Attempt:
                 ):
                     return
             reached = f"after batch {self.rows[-1].batch}" if self.rows else "before any batch"
-            self.problem = f"the script {_how_it_ended(driver.ending)} {reached}."
+            self.problem = f"the script {_how_it_ended(driver.ending)} {reached}.{driver.blame()}"
             self.output = driver.output_tail()
         except PlayerFault as error:
             self.problem = str(error)
@@ -159,6 +159,7 @@ class Attempt:
         driver.let_end()
         tracing = ", while nanhunt was tracing its ops" * traced
         self.problem = f"the script {_how_it_ended(driver.ending)} in batch {number}{tracing}."
+        self.problem += driver.blame()
         self.mismatch, self.output = None, driver.output_tail()
 
     def _keep(self, traces: list[Trace | None]) -> None:

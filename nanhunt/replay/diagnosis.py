@@ -16,7 +16,7 @@ from nanhunt.replay.layers import LayerGradient
 from nanhunt.replay.optimizers import Leap, greatest_leap
 from nanhunt.runs.run import Run
 from nanhunt.runs.track import Track
-from nanhunt.sandbox.launch import HeldBack
+from nanhunt.sandbox.refusals import HeldBack
 from nanhunt.timeline.drift import Drift
 from nanhunt.timeline.judge import judge
 from nanhunt.timeline.recorded import log_of_track

@@ -25,12 +25,12 @@ from nanhunt.replay.turn_pattern import evaluation_period, turn_pattern
 from nanhunt.runs import frames, shards
 from nanhunt.runs.run import Run
 from nanhunt.runs.track import Track
-from nanhunt.sandbox.launch import Launch, Sandbox
+from nanhunt.sandbox.launch import Launch
+from nanhunt.sandbox.sandbox import Sandbox
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.05
 _SHORT_LOOP = 8
-_LONGEST_SOCKET_PATH = 100
 # Launchers insist on an address, though a rank that runs alone never uses it.
 _NO_MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
@@ -152,6 +152,11 @@ class Driver:
     def output_tail(self) -> str:
         return last_output(self._output)
 
+    def blame(self) -> str:
+        """For a script that ended too soon: a sentence on what it was refused, after a space."""
+        self.close()
+        return f" {self._sandbox.blame()}".rstrip()
+
     def close(self) -> None:
         if self._launch is not None:
             self._launch.close()
@@ -165,9 +170,8 @@ class Driver:
         self.close()
         self.launches, self.ending, self.exhausted = self.launches + 1, None, False
         self._cost.launches, self._played = self._cost.launches + 1, 0
-        near = len(os.fsencode(self._sandbox.folder)) < _LONGEST_SOCKET_PATH - 20
         with (
-            tempfile.TemporaryDirectory(dir=self._sandbox.folder if near else "/tmp") as folder,
+            tempfile.TemporaryDirectory(dir=self._sandbox.short_folder) as folder,
             socket.socket(socket.AF_UNIX) as server,
             self._output.open("wb") as output,
         ):

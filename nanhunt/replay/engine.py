@@ -22,7 +22,7 @@ from nanhunt.replay.safe_checkpoint import offer_checkpoint
 from nanhunt.replay.window import choose_window
 from nanhunt.runs.run import Run
 from nanhunt.runs.track import Track
-from nanhunt.sandbox.launch import Sandbox
+from nanhunt.sandbox.sandbox import Sandbox
 from nanhunt.timeline.judge import onset_before
 from nanhunt.timeline.of_run import choose_tracks
 from nanhunt.timeline.recorded import log_of_rows

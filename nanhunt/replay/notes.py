@@ -6,6 +6,7 @@ from contextlib import suppress
 from nanhunt.model.recording import Manifest, Process
 from nanhunt.model.trace import Fault
 from nanhunt.record.view import lost_start
+from nanhunt.redaction import redact
 from nanhunt.replay import earlier_runs
 from nanhunt.replay.attempt import Attempt
 from nanhunt.runs.run import Run
@@ -94,7 +95,7 @@ def on_noise(attempt: Attempt) -> str:
 def on_own_fault(run: Run, fault: Fault) -> str:
     path = run.folder / "fault.txt"
     with suppress(OSError):
-        path.write_text(fault.traceback or "", errors="backslashreplace")
+        path.write_text(redact(fault.traceback or ""), errors="backslashreplace")
     return (
         f"nanhunt itself failed ({fault.message}). That is a bug in nanhunt, and says nothing "
         f"about your script or your hardware. Please report it with {os.path.relpath(path)}."

@@ -1,8 +1,7 @@
 """The list of recordings."""
 
-import shlex
-
 from nanhunt import units
+from nanhunt.redaction import command_line
 from nanhunt.replay.summary import RunSummary
 from nanhunt.report.terminal import Page
 
@@ -15,7 +14,7 @@ def print_runs(summaries: list[RunSummary]) -> None:
             f"{summary.batches or 0:,}",
             summary.verdict or "-",
             units.size(summary.bytes),
-            summary.error or shlex.join(summary.command or []) or "(nanhunt.watch)",
+            summary.error or command_line(summary.command or []) or "(nanhunt.watch)",
         ]
         for summary in summaries
     ]

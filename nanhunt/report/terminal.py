@@ -1,4 +1,4 @@
-"""Terminal output in which users' text stays text: no markup and no control characters."""
+"""Terminal output in which users' text stays text: no markup, control characters or secrets."""
 
 import logging
 import re
@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from nanhunt.model.terms import Verdict
+from nanhunt.redaction import redact
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _WIDEST = 100
@@ -19,7 +20,8 @@ _PIPED_PROGRESS_SECONDS = 15
 
 
 def printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """Without secrets, and with control characters spelled out."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), redact(text))
 
 
 def style_of(verdict: Verdict) -> str:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from nanhunt import redaction
 from nanhunt.errors import NanhuntError
 from nanhunt.model.codec import Json, from_json, to_json
 from nanhunt.model.recording import FORMAT, Manifest
@@ -30,7 +31,9 @@ class Run:
 
     @cached_property
     def manifest(self) -> Manifest:
-        return from_json(Manifest, self.move.apply(self._read_manifest()))
+        manifest = from_json(Manifest, self.move.apply(self._read_manifest()))
+        redaction.remember(manifest.command or [])
+        return manifest
 
     @cached_property
     def move(self) -> Move:

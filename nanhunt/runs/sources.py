@@ -9,6 +9,7 @@ from pathlib import Path
 import xxhash
 
 from nanhunt.atomic import replacing
+from nanhunt.runs.privacy import restrict_to_source
 
 _LARGEST_COPY = 2**20
 
@@ -29,3 +30,4 @@ def keep_copies(hashes: dict[str, str], folder: Path) -> None:
             if os.path.getsize(name) <= _LARGEST_COPY:
                 with replacing(folder / digest) as draft:
                     shutil.copyfile(name, draft)
+                    restrict_to_source(draft, Path(name))

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from nanhunt.errors import NanhuntError
+from nanhunt.runs.privacy import FOLDER_MODE
 from nanhunt.runs.run import DEFAULT_STORE, MANIFEST, Run
 
 RECIPE = (
@@ -36,7 +37,7 @@ def new_run(store: Path) -> Run:
         while True:
             folder = store / (stamp if attempt == 1 else f"{stamp}-{attempt:03d}")
             with suppress(FileExistsError):
-                folder.mkdir()
+                folder.mkdir(FOLDER_MODE)
                 return Run(folder)
             attempt += 1
     except OSError as error:

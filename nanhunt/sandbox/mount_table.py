@@ -12,6 +12,8 @@ _KERNELS_OWN = ("/dev", "/proc", "/sys")
 _SYSTEMS_OWN = ("/bin", "/boot", "/etc", "/lib", "/lib64", "/run", "/sbin", "/snap", "/usr")
 # Touching a network file system can hang, so those are covered only where writes are expected.
 _LOCAL = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "rootfs", "tmpfs", "xfs", "zfs"}
+# No other kind gets an overlay: on GPFS the mount succeeds, and can then panic the node.
+_BEAR_AN_OVERLAY = _LOCAL | {"nfs", "nfs4"}
 _MOST_SUBFOLDERS = 64
 
 
@@ -22,7 +24,10 @@ class Mount(NamedTuple):
 
 def read_mounts() -> dict[str, Mount]:
     mounts = {}
-    with open("/proc/self/mountinfo", errors="surrogateescape") as table:
+    with (
+        suppress(FileNotFoundError),
+        open("/proc/self/mountinfo", errors="surrogateescape") as table,
+    ):
         for fields in map(str.split, table):
             point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), fields[4])
             mounts[point] = Mount(fields[fields.index("-") + 1], "rw" in fields[5].split(","))
@@ -41,7 +46,8 @@ def folders_to_cover(mounts: dict[str, Mount], expected: list[str]) -> list[str]
         if folder in _KERNELS_OWN or (unlikely and not is_expected(folder)):
             return
         if folder != "/" and not any(is_under(p, folder) and p != folder for p in mounts):
-            yield from [folder] * mount.writable
+            if mount.writable and mount.kind in _BEAR_AN_OVERLAY:
+                yield folder
             return
         subfolders = _subfolders(folder)
         for each in subfolders:
@@ -51,11 +57,15 @@ def folders_to_cover(mounts: dict[str, Mount], expected: list[str]) -> list[str]
     return list(visit("/", Mount("rootfs", True)))
 
 
-def listening_sockets() -> list[str]:
-    with suppress(OSError), open("/proc/net/unix", errors="surrogateescape") as table:
-        rows = (line.rstrip("\n").split(maxsplit=7) for line in table)
-        return list({row[7] for row in rows if len(row) > 7 and row[7].startswith("/")})
-    return []
+def kind_at(path: str) -> str:
+    """The kind of file system that holds a path. Empty where the system does not tell."""
+    mounts, path = read_mounts(), os.path.realpath(path)
+    points = [point for point in mounts if is_under(path, point)]
+    return mounts[max(points, key=len)].kind if points else ""
+
+
+def is_local(path: str) -> bool:
+    return kind_at(path) in _LOCAL
 
 
 def _subfolders(folder: str) -> list[str]:

@@ -6,17 +6,17 @@ Nothing here removes a file: what is to be hidden gets a whiteout in the overlay
 import os
 import shutil
 import stat
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
 from nanhunt.paths import is_under, is_under_any, outermost
 from nanhunt.sandbox import linux, mount_table
-from nanhunt.sandbox.plan import Plan
+from nanhunt.sandbox.copies import Copies
+from nanhunt.sandbox.gate.sockets import unix_names
+from nanhunt.sandbox.plan import SHARED_MEMORY, Plan
 
-SHARED_MEMORY = "/dev/shm"
 _MOST_ADOPTED_ENTRIES = 5000
 _LARGEST_ADOPTED_FILE = 2**18
 
@@ -27,43 +27,52 @@ class Overlays(NamedTuple):
     own_files_only: bool
 
 
-def are_possible() -> bool:
-    """Tried in a child, since a half-made namespace cannot be left again."""
-    if sys.platform != "linux" or os.environ.get("NANHUNT_NO_MOUNT"):
-        return False
-    if (child := os.fork()) == 0:
-        try:
-            linux.enter_private_mounts()
-            os.close(linux.copy_mounts("/proc"))
-            linux.make_all_read_only()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    return os.waitpid(child, 0)[1] == 0
+def try_mounts() -> None:
+    """Raise OSError unless the mounts can be made read-only. It changes this process for good."""
+    linux.enter_private_mounts()
+    os.close(linux.copy_mounts("/proc"))
+    linux.make_all_read_only()
 
 
-def mount_all(plan: Plan, caches: list[str]) -> Overlays:
+def try_upper_layer(folder: str) -> None:
+    """Raise OSError unless an overlay can keep its changes in an empty folder.
+
+    It needs private mounts. That the mount succeeds is not enough: without extended attributes,
+    as on tmpfs before Linux 6.6, a folder that was hidden cannot be made again.
+    """
+    os.makedirs(f"{folder}/lower/hidden")
+    lower = _alias(f"{folder}/lower")
+    _cover(f"{folder}/lower", lower, f"{_alias(folder)}/upper", f"{_alias(folder)}/work")
+    os.rmdir(f"{folder}/lower/hidden")
+    os.mkdir(f"{folder}/lower/hidden")
+
+
+def mount_all(plan: Plan, caches: list[str], copies: Copies) -> Overlays:
     """What is written to `caches` stays in the scratch folder for the next launch."""
     overlays = Overlays({}, linux.enter_private_mounts())
     folders = mount_table.folders_to_cover(mount_table.read_mounts(), plan.expected)
+    shared_memory = os.path.realpath(SHARED_MEMORY)
+    stores = dict.fromkeys(folders if plan.means.overlays else [], plan.folder)
     os.mkdir(memory := f"{plan.folder}/memory")
-    linux.mount("tmpfs", memory)
-    real = {place: linux.copy_mounts(place) for place in outermost([*plan.writable, "/proc"])}
+    with suppress(OSError):
+        linux.mount("tmpfs", memory)
+        try_upper_layer(f"{memory}/trial")
+        stores[shared_memory] = memory
+    real = _copy_each(outermost([*plan.writable, "/proc"]))
     # Through an overlay, a socket leads nowhere.
-    sockets = _copy_each(s for s in mount_table.listening_sockets() if is_under_any(s, folders))
+    sockets = _copy_each(name for name in unix_names() if is_under_any(name, stores))
     # These paths still lead to the real thing once an overlay lies over it.
     scratch = _alias(plan.scratch)
     lowers = {cache: _alias(cache) for cache in caches if os.path.isdir(cache)}
 
-    for number, folder in enumerate([*folders, os.path.realpath(SHARED_MEMORY)]):
-        # Not every file system can hold an upper folder, a container's own among them.
-        for store in [memory] if number == len(folders) else [plan.folder, memory]:
-            with suppress(OSError):
-                layer = f"{scratch}{store.removeprefix(plan.scratch)}/{number}"
-                _prepare(folder, f"{layer}/upper", plan, adopt=overlays.own_files_only)
-                _cover(folder, _alias(folder), f"{layer}/upper", f"{layer}/work")
-                overlays.uppers[folder] = f"{store}/{number}/upper"
-                break
+    for number, (folder, store) in enumerate(stores.items()):
+        with suppress(OSError):
+            layer = f"{scratch}{store.removeprefix(plan.scratch)}/{number}"
+            take_over = _prepare(folder, f"{layer}/upper", plan, adopt=overlays.own_files_only)
+            if store != memory:
+                copies.put_back(folder, take_over)
+            _cover(folder, _alias(folder), f"{layer}/upper", f"{layer}/work")
+            overlays.uppers[folder] = f"{store}/{number}/upper"
     for number, cache in enumerate(caches):
         if is_under_any(cache, overlays.uppers):
             with suppress(OSError):
@@ -72,7 +81,8 @@ def mount_all(plan: Plan, caches: list[str]) -> Overlays:
                 os.makedirs(empty := f"{own}/empty")
                 _cover(cache, lowers.get(cache, empty), f"{scratch}/cache-{number}", f"{own}/work")
 
-    diverted = {folder: linux.copy_mounts(folder) for folder in overlays.uppers}
+    # Without an overlay it must still take a loader's batches, and only the gate guards it.
+    diverted = _copy_each(dict.fromkeys([*overlays.uppers, shared_memory]))
     linux.make_all_read_only()
     for place, handle in (diverted | real).items():
         linux.attach_mounts(handle, place)
@@ -90,7 +100,9 @@ def _cover(folder: str, lower: str, upper: str, work: str) -> None:
     linux.mount("overlay", folder, options)
 
 
-def _prepare(folder: str, upper: str, plan: Plan, *, adopt: bool) -> None:
+def _prepare(folder: str, upper: str, plan: Plan, *, adopt: bool) -> Callable[[str], str]:
+    """Fill an upper folder. Return the function that makes a subfolder's twin there."""
+
     def take_over(path: str) -> str:
         copy = upper + path.removeprefix(folder)
         if not os.path.isdir(copy):
@@ -118,6 +130,7 @@ def _prepare(folder: str, upper: str, plan: Plan, *, adopt: bool) -> None:
                 with suppress(OSError):
                     if entry.stat().st_size <= _LARGEST_ADOPTED_FILE:
                         shutil.copy2(entry, take_over(os.path.dirname(entry.path)))
+    return take_over
 
 
 def _shared_entries(place: str) -> Iterator[os.DirEntry[str]]:
@@ -129,11 +142,12 @@ def _shared_entries(place: str) -> Iterator[os.DirEntry[str]]:
                 continue
             for entry in os.scandir(folder):
                 if os.access(entry, os.W_OK):
-                    pending += [entry.path] * entry.is_dir(follow_symlinks=False)
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append(entry.path)
                     yield entry
 
 
-def _copy_each(paths: Iterator[str]) -> dict[str, int]:
+def _copy_each(paths: Iterable[str]) -> dict[str, int]:
     handles = {}
     for path in paths:
         with suppress(OSError):

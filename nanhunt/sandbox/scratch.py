@@ -12,12 +12,15 @@ from pathlib import Path
 _PREFIX = "nanhunt-"
 # It gets this name once it is locked, so that a sweep never finds it free too early.
 _LOCK = "nanhunt-scratch.lock"
+# A socket's path has 107 bytes, of which a launch takes 18, and multiprocessing another 32.
+_SHORT, _SHORT_PLACES = 40, ("/tmp", "/var/tmp", "/dev/shm")
 
 
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
+def scratch_folder(place: str | None = None) -> Iterator[Path]:
+    """A new folder in `place`, or else in TMPDIR."""
     with _unwinding_at_signals():
-        folder = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
+        folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=place)).resolve()
         with open(folder / "lock", "w") as lock:
             try:
                 with suppress(OSError):
@@ -28,9 +31,22 @@ def scratch_folder() -> Iterator[Path]:
                 remove(folder)
 
 
-def remove_abandoned() -> None:
-    """Those of this user whose owner was killed."""
-    for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_LOCK}"):
+@contextmanager
+def short_way_to(folder: Path) -> Iterator[Path]:
+    """The folder, or a link to it whose path leaves room for the name of a socket."""
+    places = [place for place in _SHORT_PLACES if os.access(place, os.W_OK | os.X_OK)]
+    if len(os.fsencode(folder)) <= _SHORT or not places:
+        yield folder
+        return
+    remove_abandoned(places[0])
+    with scratch_folder(places[0]) as holder:
+        (holder / "s").symlink_to(folder)
+        yield holder / "s"
+
+
+def remove_abandoned(place: str | None = None) -> None:
+    """Remove this user's scratch folders in `place`, or else in TMPDIR, whose owner was killed."""
+    for path in Path(place or tempfile.gettempdir()).glob(f"{_PREFIX}*/{_LOCK}"):
         with suppress(OSError), path.open("r+") as lock:
             if path.parent.lstat().st_uid == os.getuid() and not path.parent.is_symlink():
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

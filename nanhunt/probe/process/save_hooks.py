@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,19 +10,28 @@ import torch
 from nanhunt.boot.import_hooks import after_import
 from nanhunt.probe.patching import wrap
 from nanhunt.probe.recorder import file_notes
+from nanhunt.runs import room
 
 _STEP_KEYS = ("global_step", "step", "iter_num", "iteration")
 
 
-def install(saved: Callable[[str, int | None], object]) -> None:
-    """Call `saved(path, step)` after each save."""
+def install(
+    saved: Callable[[str, int | None], object], make_room: Callable[[], bool] = bool
+) -> None:
+    """Call `saved(path, step)` after each save. Try one that lacks room again, if some is made."""
 
     def save(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         content = args[0] if args else kwargs.get("obj")
-        path = _path(args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("filename")))
-        if path:
+        target = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("filename"))
+        if path := _path(target):
             file_notes.native_access(path, writing=True)
-        result = original(*args, **kwargs)
+        try:
+            result = original(*args, **kwargs)
+        except Exception as error:
+            by_name = isinstance(target, str | os.PathLike)
+            if not (by_name and _lacked_room(error, path) and make_room()):
+                raise
+            result = original(*args, **kwargs)
         steps = (content.get(key) for key in _STEP_KEYS if isinstance(content, Mapping))
         saved(path, next((step for step in steps if type(step) is int), None))
         return result
@@ -37,6 +47,12 @@ def install(saved: Callable[[str, int | None], object]) -> None:
 
     wrap(torch, "save", save)
     after_import("safetensors.torch", on_safetensors)
+
+
+def _lacked_room(error: Exception, path: str) -> bool:
+    """torch's error does not say why a write failed, but the file that it leaves keeps it so."""
+    reasons = map(os.strerror, room.FULL)
+    return any(reason in str(error) for reason in reasons) or room.is_full(Path(path).parent)
 
 
 def _path(target: Any) -> str:

@@ -1,5 +1,6 @@
 """Writes recent batches to disk, a few dozen to a file."""
 
+import errno
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,7 +15,7 @@ from nanhunt.probe.values.norms import Fence
 from nanhunt.runs import frames
 from nanhunt.runs.track import Track
 
-_BATCHES_A_FILE = 64
+_BATCHES_A_FILE, _LARGEST_FILE = 64, 2**26
 # From this size on, hashing and writing are worth a thread: both release the interpreter.
 _LARGE = 2**21
 
@@ -40,13 +41,17 @@ class Pending(NamedTuple):
 class BatchFiles:
     def __init__(self, track: Track, retention: Retention, layers: LayerIndex) -> None:
         self._track, self._retention, self._layers = track, retention, layers
-        self._room = min(retention.budget // 16, 2**26)
+        retention.fit_budget(retention.held, retention.held + _LARGEST_FILE)
         self._file = -1
         self._open: Stored | None = None
         # The size of the largest batch so far.
         self.largest = 0
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[Any] | None = None
+
+    @property
+    def _room(self) -> int:
+        return min(self._retention.budget // 16, _LARGEST_FILE)
 
     def prepare(self, batch: Batch, fence: Fence) -> Pending:
         def hashes() -> object:
@@ -103,7 +108,7 @@ class BatchFiles:
 
 def write_whole(file: int, data: bytes) -> None:
     if os.write(file, data) < len(data):
-        raise OSError("the disk is full")
+        raise OSError(errno.ENOSPC, "the disk is full")
 
 
 def _write_all(file: int, parts: list[bytes]) -> None:

@@ -11,6 +11,7 @@ import sysconfig
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from nanhunt.model.codec import to_json
@@ -18,6 +19,8 @@ from nanhunt.paths import is_under_any
 from nanhunt.probe.options import ProbeOptions
 from nanhunt.runs.file_notes import FileNote, pattern_of, series_of
 from nanhunt.runs.jsonfiles import append_line
+from nanhunt.runs.privacy import restrict_to_source
+from nanhunt.runs.room import SHARE, has_room
 from nanhunt.runs.run import Run
 
 _WRITING = os.O_WRONLY | os.O_RDWR
@@ -36,6 +39,7 @@ class _Notes:
         self.run = run
         # A protected run changes no original, so there is nothing to preserve.
         self.allowance = 0 if options.protected else options.budget // 2
+        self.fixed = options.fixed_budget
         self.noted: set[str] = set()
         self.made: set[str] = set()
         self.read: dict[str, None] = {}
@@ -135,13 +139,14 @@ class _Notes:
         """Copy what the run started from before it is lost. Empty if the budget forbids."""
         inside = [os.path.join(top, name) for top, _, names in os.walk(path) for name in names]
         size = sum(map(os.path.getsize, inside or [path]))
-        if size > self.allowance:
+        if size > self.allowance or not (self.fixed or has_room(self.run.folder, SHARE * size)):
             return ""
         self.allowance -= size
         name = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
         self.run.originals.mkdir(exist_ok=True)
         copy = shutil.copytree if os.path.isdir(path) else shutil.copy2
         copy(path, self.run.originals / name)
+        restrict_to_source(self.run.originals / name, Path(path))
         return name
 
 

@@ -25,6 +25,7 @@ from nanhunt.probe.options import ProbeOptions
 from nanhunt.probe.process import conditions, determinism
 from nanhunt.probe.recorder import file_notes
 from nanhunt.probe.recorder.batch_files import BatchFiles, Pending, write_whole
+from nanhunt.probe.recorder.headroom import Headroom
 from nanhunt.probe.recorder.retention import AFTERMATH, Retention, Stored
 from nanhunt.probe.recorder.save_notes import SaveNotes
 from nanhunt.probe.recorder.snapshots import EARLY_BATCHES, Snapshots
@@ -36,6 +37,7 @@ from nanhunt.runs import frames
 from nanhunt.runs.jsonfiles import write_document
 from nanhunt.runs.log import line_of
 from nanhunt.runs.nodes import join
+from nanhunt.runs.room import is_lack_of_room
 from nanhunt.runs.run import Run
 from nanhunt.runs.sources import keep_copies
 from nanhunt.runs.track import Track
@@ -59,6 +61,8 @@ class Recorder(Listener):
     def __init__(self, loop: Loop, track: Track, options: ProbeOptions) -> None:
         self._loop, self.track, self._options = loop, track, options
         self._retention = Retention(options.budget, self._warn_of_budget)
+        self._headroom: Headroom | None = None
+        self._largest_save = 0
         self._watch = Alarms()
         self._process = Process()
         self._in_flight: deque[Pending] = deque()
@@ -176,6 +180,8 @@ class Recorder(Listener):
         self.has_stopped = True
         warn_stopped(error)
         with suppress(OSError):
+            if is_lack_of_room(error):
+                self.make_room()
             if self._log >= 0:
                 self._process.stopped = f"{type(error).__name__}: {error}"
                 self._describe()
@@ -187,6 +193,9 @@ class Recorder(Listener):
             return
         following = batch.number + bool(batch.stepped or batch.cleared)
         if os.path.isfile(path):
+            self._largest_save = max(self._largest_save, os.path.getsize(path))
+            if self._headroom:
+                self._headroom.look_again()
             self._saves.saved(path, following, step)
             self._saves.flush(self.track.saves_file)
         file = self.track.fingerprint_file(following)
@@ -195,6 +204,17 @@ class Recorder(Listener):
             if self._retention.admit(Stored("fingerprint", file, following, following, len(data))):
                 file.parent.mkdir(exist_ok=True)
                 file.write_bytes(data)
+
+    def make_room(self) -> bool:
+        """Give up the snapshots and batches of a default budget, if they may be in the way."""
+        if self._headroom is None or not self._retention.files:
+            return False
+        with suppress(OSError):
+            self._batches.close()
+            self._snapshots.finish()
+        self._retention.give_up_all()
+        warn("the disk or your quota is full, so the snapshots and batches were removed.")
+        return True
 
     def keep_evidence(self, batch: int) -> None:
         """Of trouble that a guard has averted, and which therefore looks healed."""
@@ -226,6 +246,8 @@ class Recorder(Listener):
             self.track = join(self.track, Path(job), ranks.rank())
             self.track.chunk_file(0).parent.mkdir(parents=True)
             self._process.job = Path(job).name
+            if not self._options.fixed_budget:
+                self._share_budget()
             self._log = os.open(self.track.log_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self._layers = LayerIndex(loop.registry, [])
         self._batches = BatchFiles(self.track, self._retention, self._layers)
@@ -245,14 +267,28 @@ class Recorder(Listener):
         if not self._snapshots.small and self._options.replayable and self._starts == 1:
             self._say_what_is_kept()
 
+    def _share_budget(self) -> None:
+        self._headroom = Headroom(self.track.folder, ranks.world_size(), self._save_size)
+        self._retention.budget //= ranks.world_size()
+        self._retention.affordable = self._headroom.affordable
+
+    def _save_size(self) -> int:
+        """Of the script's next checkpoint. Before the first update, the optimizer has no state."""
+        state = self._snapshots.size * (1 if self._snapshots.latest else 3)
+        state += self._loop.registry.frozen.size
+        return max(self._largest_save, state * (ranks.world_size() if self._process.sharded else 1))
+
     def _say_what_is_kept(self) -> None:
         # The optimizer's state is still to come.
         state = 3 * self._snapshots.size
-        if not (self._options.protected or ranks.rank()) and 0 < 3 * state <= self._options.budget:
+        if (
+            not (self._options.protected or ranks.rank())
+            and 0 < 3 * state <= self._retention.budget
+        ):
             interval = duration(self._snapshots.interval)
             warn(
                 f"keeping snapshots of up to {size(state)} within a budget of "
-                f"{size(self._options.budget)}. One is taken about every {interval}, so a replay "
+                f"{size(self._retention.budget)}. One is taken about every {interval}, so a replay "
                 "goes back no further than that."
             )
 
@@ -262,7 +298,7 @@ class Recorder(Listener):
             state, batch = self._snapshots.size, self._batches.largest
             enough = math.ceil((4 * state + 16 * batch) / 2**30)
             warn(
-                f"the budget of {size(self._options.budget)} cannot hold a snapshot "
+                f"the budget of {size(self._retention.budget)} cannot hold a snapshot "
                 f"({size(state)}) with the batches after it"
                 + f" ({size(batch)} each)"
                 * bool(batch)

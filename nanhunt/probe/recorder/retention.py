@@ -39,6 +39,8 @@ class Retention:
     budget: int
     # Called when something that a jump needs has to go.
     on_shortfall: Callable[[], None] = lambda: None
+    # Given the bytes that are held and those that are wanted, how many there is room for.
+    affordable: Callable[[int, int], int] = lambda held, wanted: wanted
     files: list[Stored] = field(default_factory=list)
     # The batch of each alarm that has not healed, with the start of the window at that time.
     _alarms: dict[int, int] = field(default_factory=dict)
@@ -46,26 +48,45 @@ class Retention:
     def set_alarms(self, batches: list[int]) -> None:
         self._alarms = {b: self._alarms.get(b, self._window_start(b)) for b in sorted(batches)}
 
+    @property
+    def held(self) -> int:
+        return sum(each.size for each in self.files)
+
     def admit(self, new: Stored, reserve: int = 0) -> bool:
         """Drop what has expired, then what is worth less than the new file until that fits."""
+        held = self.held
         self.files.append(new)
         worth = self._appraise(new.last)
         leaving = [each for each in self.files if worth[each] == Worth.EXPIRED]
         staying = [each for each in self.files if each not in leaving]
-        excess = sum(each.size for each in staying) + max(reserve - new.size, 0) - self.budget
+        wanted = sum(each.size for each in staying) + max(reserve - new.size, 0)
+        was_within = held <= self.fit_budget(held, wanted)
+        excess = wanted - self.budget
         for stored in sorted(staying, key=lambda each: (worth[each], -self._distance(each))):
             if excess <= 0:
                 break
-            if stored is new:
+            if stored is new and was_within:
                 leaving = [new]
                 break
             leaving.append(stored)
-            excess -= stored.size
+            excess -= max(stored.size, reserve) if stored is new else stored.size
         if any(worth[each] >= Worth.JUMP_TO_NOW for each in leaving):
             self.on_shortfall()
         for stored in leaving:
             self.drop(stored)
         return new not in leaving
+
+    def fit_budget(self, held: int, wanted: int) -> int:
+        """Lower the budget if the disk or a quota has no room for what is wanted of it."""
+        wanted = min(wanted, self.budget)
+        if (possible := self.affordable(held, wanted)) < wanted:
+            self.budget = possible
+        return self.budget
+
+    def give_up_all(self) -> None:
+        self.budget = 0
+        for stored in list(self.files):
+            self.drop(stored)
 
     def drop(self, stored: Stored) -> None:
         self.files.remove(stored)

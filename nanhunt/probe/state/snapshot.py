@@ -18,6 +18,7 @@ from nanhunt.probe.state.registry import BY_HAND, Registry, StateTensor, paramet
 from nanhunt.probe.values.norms import Fence, is_accelerator, is_plain, to_host
 from nanhunt.probe.values.packing import dtype_name, pack, tensor_bytes, tensor_from, unpack
 from nanhunt.runs import frames
+from nanhunt.runs.privacy import open_to_group
 
 # Counters and the like, which checkpoints leave out or store as plain numbers.
 _INLINE_BYTES = 16
@@ -82,6 +83,7 @@ class Snapshot:
         path.parent.mkdir(exist_ok=True)
         with replacing(path) as draft:
             safetensors.torch.save_file(tensors, draft, {"nanhunt": json.dumps({"format": 1})})
+            open_to_group(draft)
 
 
 def fingerprint(registry: Registry) -> Fingerprint:

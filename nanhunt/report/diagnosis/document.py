@@ -8,6 +8,7 @@ from nanhunt.model.codec import Json, to_json
 from nanhunt.model.row import ReplayedRow
 from nanhunt.model.trace import LibraryLine, Origin
 from nanhunt.replay.diagnosis import Diagnosis
+from nanhunt.report.diagnosis import held_back
 
 _ORIGIN_KEYS = (
     *("batch", "phase", "module", "op", "dtype", "file", "line", "kind", "value", "limit"),
@@ -78,10 +79,7 @@ def replay_document(found: Diagnosis) -> Json:
             for t in found.trends
         ],
         "cost": asdict(found.cost) | {"seconds": round(found.cost.seconds, 1)},
-        "held_back": {
-            "writes": found.held_back.writes,
-            "requests": found.held_back.requests.total(),
-        },
+        "held_back": held_back.document(found.held_back),
         "notes": found.notes,
     }
 

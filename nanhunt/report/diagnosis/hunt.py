@@ -10,6 +10,7 @@ from nanhunt.hunt.seeds import Sweep
 from nanhunt.model.codec import Json
 from nanhunt.model.terms import CauseKind, Evidence
 from nanhunt.model.trace import Line
+from nanhunt.redaction import command_line
 from nanhunt.replay.diagnosis import Diagnosis
 from nanhunt.report.diagnosis import replay, sentences
 from nanhunt.report.diagnosis.document import origin_document, replay_document, shown_path
@@ -148,7 +149,7 @@ def on_patch(patch: Patch) -> str:
 
 
 def patch_lines(patch: Patch) -> list[str]:
-    command = [shlex.join(patch.command)] if patch.command else []
+    command = [command_line(patch.command)] if patch.command else []
     return patch.diff.decode(errors="replace").expandtabs(4).splitlines() + command
 
 
@@ -237,7 +238,7 @@ def next_step(found: Diagnosis, findings: Findings) -> tuple[str, str]:
             f"nanhunt replay {name} --set lr_scale=0.01",
         )
     if best.patch and best.patch.command:
-        return "Record the new run:", f"nanhunt record -- {shlex.join(best.patch.command)}"
+        return "Record the new run:", f"nanhunt record -- {command_line(best.patch.command)}"
     if best.patch and findings.patch_file:
         return "To apply the patch:", f"git apply {shlex.quote(findings.patch_file)}"
     advice = f"The best fix is to {best.change.label}"

@@ -6,11 +6,10 @@ from itertools import takewhile
 
 from nanhunt.model.terms import Fidelity, Verdict
 from nanhunt.replay.diagnosis import Diagnosis
-from nanhunt.report.diagnosis import sentences
+from nanhunt.report.diagnosis import held_back, sentences
 from nanhunt.report.diagnosis.document import cascade, shown_path, source_line
 from nanhunt.report.terminal import Page, style_of
-from nanhunt.sandbox.launch import HeldBack
-from nanhunt.units import count, number
+from nanhunt.units import number
 
 _COLUMNS = {
     "loss": ">loss",
@@ -56,7 +55,7 @@ def print_evidence(page: Page, found: Diagnosis) -> None:
 
 def how_checked(found: Diagnosis) -> list[str]:
     if not (attempt := found.attempt):
-        return found.notes
+        return [*found.notes, *held_back.sentences(found.held_back)]
     restart = attempt.restart
     start = "the seed" if restart is None else f"the snapshot before batch {restart.batch}"
     if restart and restart.checkpoint:
@@ -66,15 +65,7 @@ def how_checked(found: Diagnosis) -> list[str]:
         f"{found.run.name} (seed {found.track.process.seed}) were replayed from {start}, "
         f"and match the log {_FIDELITY[attempt.fidelity]}."
     )
-    return [replayed, *found.notes, *_held_back(found.held_back)]
-
-
-def _held_back(held: HeldBack) -> list[str]:
-    parts = [count(held.writes, "change") + " to files"] * bool(held.writes)
-    if held.requests:
-        hosts = ", ".join(host for host, _ in held.requests.most_common(3))
-        parts.append(f"{count(held.requests.total(), 'request')} ({hosts})")
-    return [f"The protection held back {' and '.join(parts)}."] if parts else []
+    return [replayed, *found.notes, *held_back.sentences(found.held_back)]
 
 
 def print_next(page: Page, advice: str, command: str) -> None:

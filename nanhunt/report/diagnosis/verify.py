@@ -1,13 +1,13 @@
 """What became of a recorded failure after an edit."""
 
-import shlex
 from dataclasses import asdict
 
 from nanhunt.fix.verify import Verification
 from nanhunt.model.codec import Json
 from nanhunt.model.terms import Route
+from nanhunt.redaction import command_line
 from nanhunt.replay.diagnosis import Diagnosis
-from nanhunt.report.diagnosis import replay, sentences
+from nanhunt.report.diagnosis import held_back, replay, sentences
 from nanhunt.report.diagnosis.document import onset_document, origin_document
 from nanhunt.report.terminal import Page
 from nanhunt.units import number
@@ -35,6 +35,7 @@ def verify_document(failure: Diagnosis, result: Verification) -> Json:
         "same_fault": result.same_fault,
         "trials": result.trials and asdict(result.trials),
         "run": failure.run.name,
+        "held_back": held_back.document(failure.held_back),
         "notes": list(filter(None, [result.remark, *result.notes])),
     }
 
@@ -54,9 +55,9 @@ def print_verification(failure: Diagnosis, result: Verification, command: list[s
         start = "the seed" if result.route == Route.SEED else f"the state at batch {result.first}"
         loss = number(result.loss)
         page.say(f"It ran from {start} to batch {result.batches - 1}, at a loss of {loss}.")
-    for note in result.notes:
+    for note in (*result.notes, *held_back.sentences(failure.held_back)):
         page.say(note)
-    words = shlex.join(command or failure.run.manifest.command or [])
+    words = command_line(command or failure.run.manifest.command or [])
     if result.survived:
         replay.print_next(page, "To train for real:", f"nanhunt record -- {words}")
     elif result.found:

@@ -7,6 +7,7 @@ import jinja2
 from markupsafe import Markup
 
 from nanhunt import __version__
+from nanhunt.redaction import redact_document
 from nanhunt.report.html.content import Content
 from nanhunt.report.terminal import printable
 
@@ -23,6 +24,7 @@ def render(content: Content) -> bytes:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.filters["redacted"] = redact_document
     environment.filters["kind"] = lambda block: type(block).__name__
     environment.filters["quoted"] = re.compile("`([^`]+)`").split
     page = environment.from_string((own / "page.html").read_text("utf-8")).render(

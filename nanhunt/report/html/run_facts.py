@@ -1,7 +1,6 @@
 """What any recorded run's page shows, replayed or not: layers, checkpoints and settings."""
 
 import os
-import shlex
 from datetime import UTC, datetime
 
 from nanhunt.model.recording import Save
@@ -74,9 +73,8 @@ def _presence(run: Run, save: Save) -> str:
 
 def add_settings(content: Content, run: Run, track: Track) -> None:
     manifest, process = run.manifest, track.process
-    command = manifest.command
     facts = {
-        "command": shlex.join(command) if command else "none: recorded with nanhunt.watch()",
+        "command": manifest.command_line or "none: recorded with nanhunt.watch()",
         "directory": manifest.directory,
         "started": datetime.fromtimestamp(process.started, UTC).strftime("%Y-%m-%d %H:%M UTC"),
         "batches": len(track.rows),

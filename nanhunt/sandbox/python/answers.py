@@ -1,16 +1,16 @@
 """Which requests change something, and what to answer so that their sender carries on."""
 
 import re
-from typing import NamedTuple
+from typing import NamedTuple, Self
 from urllib.parse import parse_qs, urlsplit
 
 _READING_METHODS = ("GET", "HEAD", "OPTIONS")
 # Without these, a script could not stream its data from a hub or an object store.
 _READS_BY_POST = re.compile(
     r"[^/]*/api/(models|datasets|spaces)/.+/paths-info/"
-    r"|(oauth2|sts)\.googleapis\.com(:443)?/(v1/)?token"
-    r"|login\.microsoftonline\.com(:443)?/[^/]+/oauth2/"
-    r"|sts(\.[\w-]+)?\.amazonaws\.com(:443)?/"
+    r"|(oauth2|sts)\.googleapis\.com/(v1/)?token"
+    r"|login\.microsoftonline\.com/[^/]+/oauth2/"
+    r"|sts(\.[\w-]+)?\.amazonaws\.com/"
     r"|[^/]*/latest/api/token$"
 )
 _WRITES_BY_GET = re.compile(r"[^/]*/bot\d+:[\w-]+/send")
@@ -19,8 +19,19 @@ _WRITES_BY_GET = re.compile(r"[^/]*/bot\d+:[\w-]+/send")
 class Request(NamedTuple):
     method: str
     host: str
+    port: int
     # With its query.
     path: str
+
+    @classmethod
+    def of(cls, method: str, url: str, host: str = "", port: int = 0) -> Self:
+        """From a whole URL, as a proxy is given too, or from a path on that host."""
+        if url.startswith("/") or "://" not in url:
+            return cls(method, host, port, url)
+        parts = urlsplit(url)
+        port = parts.port or (443 if parts.scheme in ("https", "wss") else 80)
+        query = f"?{parts.query}" if parts.query else ""
+        return cls(method, parts.hostname or "", port, (parts.path or "/") + query)
 
     @property
     def changes_something(self) -> bool:

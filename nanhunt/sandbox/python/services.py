@@ -14,6 +14,9 @@ _SWITCHES = {
     "COMET_AUTO_LOG_DISABLE": "1",
     "COMET_START_ONLINE": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    # These download from native code, which the gate refuses.
+    "HF_HUB_DISABLE_XET": "1",
+    "HF_HUB_ENABLE_HF_TRANSFER": "0",
     "MLFLOW_ALLOW_FILE_STORE": "true",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "NEPTUNE_MODE": "debug",
