@@ -29,7 +29,7 @@ _PLACES = (
     re.compile(r"://[^\s/:@]*:(?!\d+(?:/|$))(?P<value>[^\s'\"]+)@"),
     re.compile(r"://(?P<value>[\w-]{20,})@"),
     re.compile(r"(?i)\b(bearer|authorization: \w+) (?P<value>[\w.~+/=-]{12,})"),
-    re.compile(r"/(api/webhooks|hooks\.slack\.com/\w+)/(?P<value>[\w/-]{12,})"),
+    re.compile(r"/(api/webhooks|hooks\.slack\.com)/(\w+/)+(?P<value>[\w-]{12,})"),
     re.compile(r"/bot(?P<value>\d+:[\w-]{20,})"),
 )
 # In each of these, `value` is a secret if `name` says so: a literal, a URL's query, a line of YAML.

@@ -12,6 +12,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import TypeVar
 
+from nanhunt.redaction import redact
+
 Node = TypeVar("Node", bound=ast.expr | ast.stmt | ast.keyword)
 Located = ast.expr | ast.stmt | ast.keyword
 _ATOMS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
@@ -110,9 +112,14 @@ class Source:
         before, after = (io.BytesIO(content).readlines() for content in (self.content, edited))
         # git needs the tab to know where a name with spaces ends.
         path = os.fsencode(name) + b"\t" * (" " in name)
-        lines = difflib.diff_bytes(difflib.unified_diff, before, after, b"a/" + path, b"b/" + path)
-        unended = b"\n\\ No newline at end of file\n"
-        return b"".join(line if line.endswith(b"\n") else line + unended for line in lines)
+        names, unended = (b"a/" + path, b"b/" + path), b"\n\\ No newline at end of file\n"
+        # A patch gets sent around, so it has less context if a line nearby holds a secret.
+        for context in (3, 2, 1):
+            lines = difflib.diff_bytes(difflib.unified_diff, before, after, *names, n=context)
+            diff = b"".join(line if line.endswith(b"\n") else line + unended for line in lines)
+            if redact(text := diff.decode(errors="replace")) == text:
+                break
+        return diff
 
     @property
     def _newline(self) -> str:

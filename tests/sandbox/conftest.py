@@ -1,60 +1,47 @@
-import sys
-from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
+import socket
+import socketserver
+import tempfile
+import threading
+from contextlib import ExitStack
 
 import pytest
 
-from nanhunt.sandbox import linux
-from tests.support import contents, run
-
-AS_USER = [sys.executable, Path(__file__).with_name("as_user.py")]
-SYSTEMS = {
-    "own": [],
-    "user": [*AS_USER, "--"],
-    "user-no-landlock": [*AS_USER, "no-landlock", "--"],
-    "user-no-namespaces": [*AS_USER, "no-namespaces", "--"],
-    "user-with-neither": [*AS_USER, "no-namespaces", "no-landlock", "--"],
-}
-
-
-@dataclass
-class Account:
-    """Someone with a project, a home and a temporary folder, on one kind of system."""
-
-    root: Path
-    system: str
-
-    def __post_init__(self):
-        self.project, self.home, self.tmp = (self.root / n for n in ("project", "home", "tmp"))
-        for folder in (self.project, self.home, self.tmp):
-            folder.mkdir()
-        self.env = {"HOME": str(self.home), "TMPDIR": str(self.tmp), "XDG_CACHE_HOME": ""}
-        self.env["HF_HOME"] = ""
-
-    def files(self):
-        return contents(self.root)
-
-    def nanhunt(self, *words, **env):
-        return run(self.project, *SYSTEMS[self.system], "nanhunt", *words, **self.env | env)
-
-    def protected(self, *command, options=(), **env):
-        """What a command that trains nothing prints when it runs write-protected."""
-        said = self.nanhunt("hunt", *options, "--", *command, **env).stderr
-        return said.partition("nanhunt: `")[0]
-
-
-@cache
-def can_be_had(system):
-    trial = "from nanhunt.sandbox.overlays import are_possible; print(are_possible())"
-    said = run(".", *SYSTEMS[system], sys.executable, "-c", trial).stdout.strip()
-    mounts = system in ("own", "user", "user-no-landlock")
-    return said == str(mounts) and (system != "user-no-namespaces" or linux.landlock_version() > 2)
+from tests.sandbox.systems import Account, can_be_had
 
 
 @pytest.fixture
 def account(request, tmp_path):
-    system = getattr(request, "param", "own")
-    if hasattr(request, "param") and not can_be_had(system):
-        pytest.skip(f"this system cannot stand in for {system}")
-    return Account(tmp_path, system)
+    if hasattr(request, "param") and not can_be_had():
+        pytest.skip("this machine cannot stand in for other systems")
+    return Account(tmp_path, getattr(request, "param", "own"))
+
+
+class Store(socketserver.BaseRequestHandler):
+    """A stand-in for a database: it keeps what it is sent."""
+
+    def handle(self):
+        if isinstance(self.request, socket.socket):
+            self.server.rows.append(self.request.recv(100))
+            self.request.sendall(b"ok")
+        else:
+            self.server.rows.append(self.request[0])
+
+
+@pytest.fixture
+def serve():
+    """Start a server on loopback or on a Unix socket. Its `address` is as nanhunt names it."""
+    with ExitStack() as stack:
+
+        def start(kind=socketserver.TCPServer, handler=Store, name=None):
+            is_unix = kind.address_family == socket.AF_UNIX
+            if is_unix and name is None:
+                name = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")) + "/socket"
+            server = stack.enter_context(kind(name if is_unix else ("127.0.0.1", 0), handler))
+            server.rows = []
+            port = None if is_unix else server.server_address[1]
+            server.address = name.replace("\0", "@") if is_unix else f"127.0.0.1:{port}"
+            threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+            stack.callback(server.shutdown)
+            return server
+
+        yield start

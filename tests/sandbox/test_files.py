@@ -11,15 +11,8 @@ from pathlib import Path
 import pytest
 
 from nanhunt.sandbox.mount_table import Mount, folders_to_cover
+from tests.sandbox.systems import WITH_MOUNTS, WITHOUT_MOUNTS, on
 from tests.support import contents, environment, run
-
-WITH_MOUNTS = ["own", "user", "user-no-landlock"]
-WITHOUT_MOUNTS = ["user-no-namespaces", "user-with-neither"]
-
-
-def on(systems):
-    return pytest.mark.parametrize("account", systems, indirect=True)
-
 
 RANDOM_CHANGES = """
 import os, pathlib, random, shutil, sys
@@ -62,7 +55,7 @@ def own_lines(said):
     return [line for line in said.splitlines() if not line.startswith("nanhunt: ")]
 
 
-@on(["user", *WITHOUT_MOUNTS])
+@on(["user", "container", "no-ptrace"])
 @pytest.mark.parametrize("seed", range(2))
 def test_random_file_changes_look_real_and_are_not(account, seed):
     real = plant(account.root / "real", seed)
@@ -101,7 +94,7 @@ def places(account):
         yield folders
 
 
-@on(WITH_MOUNTS + WITHOUT_MOUNTS)
+@on([*WITH_MOUNTS, "container", "no-ptrace"])
 def test_libraries_and_memory_maps_write_anywhere_and_change_nothing(account, places):
     run(account.project, "python", "-c", MAKE_FILES, *places)
     before = list(map(contents, places))
@@ -128,22 +121,37 @@ def test_a_shell_works_anywhere_and_changes_nothing(account, places):
     assert state() == before
 
 
-@on(["user-no-namespaces"])
-def test_without_mounts_a_shell_is_refused_and_the_user_is_told_first(account, places):
-    before = account.files()
-    first, *rest = account.protected("sh", "-c", SHELL, "sh", *places[:3]).splitlines()
-    assert "are refused their writes" in first and "permissions" in first and "/dev/shm" in first
-    assert "finished" in rest
-    assert account.files() == before
+SHELL_ON_ONE_FILE = """
+for folder; do
+    cd "$folder"; mkdir -p "$folder" && rm -f missing && echo as usual
+    echo more >> results.txt; chmod 600 results.txt; touch results.txt; truncate -s 1 results.txt
+    ln results.txt "$TMPDIR/link" && echo more >> "$TMPDIR/link"
+    python -I -c "import os; os.fchmod(os.open('results.txt', os.O_RDONLY), 0)"
+    python -I -c "import os; os.setxattr('results.txt', 'user.note', b'')"
+    mv results.txt old.txt; rm -f results.txt
+done 2>/dev/null
+"""
 
 
-@on(["user-with-neither"])
-def test_with_no_help_from_the_kernel_the_user_is_told_first(account):
-    first, second, *_ = account.protected("echo", "started").splitlines()
-    assert "can change or remove any of your files" in first and second == "started"
+@on(WITHOUT_MOUNTS)
+def test_without_mounts_a_shell_changes_no_content_permission_or_time(account, places):
+    def state():
+        return [(contents(p), (p / "results.txt").stat().st_ctime_ns) for p in places]
+
+    before, done = state(), account.sandboxed("sh", "-c", SHELL_ON_ONE_FILE, "sh", *places)
+    assert done.lines == ["as usual"] * 4
+    assert state() == before
+    assert {f"{place}/results.txt" for place in places} <= done.refused("write").keys()
 
 
-@on(["user", "user-no-namespaces"])
+@on(["container"])
+def test_without_mounts_the_user_is_told_first_and_last(account):
+    first, *_, last = account.nanhunt("hunt", "--", "sh", "-c", ": > log").stderr.splitlines()
+    assert "are refused their writes" in first
+    assert f"refused it a write to {account.project}/log" in last and "--allow-write" in last
+
+
+@on(["user", "container"])
 def test_native_code_can_fill_the_temporary_folder_and_a_cache(account):
     (cached := account.home / ".cache/huggingface/hub/old").parent.mkdir(parents=True)
     cached.write_text("old\n")
@@ -156,7 +164,7 @@ def test_native_code_can_fill_the_temporary_folder_and_a_cache(account):
     assert account.files() == before
 
 
-@on(WITH_MOUNTS + WITHOUT_MOUNTS)
+@on([*WITH_MOUNTS, "container", "no-ptrace"])
 def test_allow_write_opens_one_place(account):
     (account.project / "logs").mkdir()
     script = "open('logs/a', 'w').write('x'); open('b', 'w').write('x')"
@@ -183,13 +191,13 @@ def test_a_folder_that_a_team_shares(account):
     assert account.files() == before
 
 
-def test_overlays_go_around_other_mounts_and_keep_off_unused_network_ones(tmp_path):
-    for name in ("disk/code", "disk/data", "disk/frozen", "nfs", "idle"):
+def test_overlays_go_around_other_mounts_and_keep_off_unused_and_unknown_ones(tmp_path):
+    for name in ("disk/code", "disk/data", "disk/frozen", "nfs", "idle", "gpfs"):
         (tmp_path / name).mkdir(parents=True)
     kinds = {"disk/data": ("xfs", True), "disk/frozen": ("xfs", False)}
-    kinds |= {"nfs": ("nfs4", True), "idle": ("nfs4", True)}
+    kinds |= {"nfs": ("nfs4", True), "idle": ("nfs4", True), "gpfs": ("gpfs", True)}
     mounts = {str(tmp_path / name): Mount(*kind) for name, kind in kinds.items()}
-    covered = folders_to_cover(mounts, [str(tmp_path / "nfs")])
+    covered = folders_to_cover(mounts, [str(tmp_path / "nfs"), str(tmp_path / "gpfs")])
     inside = [os.path.relpath(f, tmp_path) for f in covered if f.startswith(f"{tmp_path}/")]
     assert inside == ["disk/code", "disk/data", "nfs"]
     assert not {"/", "/dev", "/proc", "/usr"} & set(covered)

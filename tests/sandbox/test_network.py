@@ -6,8 +6,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from nanhunt.sandbox.launch import Permissions, open_sandbox
+from nanhunt.sandbox.permissions import Permissions
 from nanhunt.sandbox.python.answers import Request
+from nanhunt.sandbox.sandbox import open_sandbox
 from tests.support import environment
 
 
@@ -19,6 +20,7 @@ class Handler(BaseHTTPRequestHandler):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         body = b'{"name": "someone"}'
         self.send_response(200)
+        self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body * (self.command != "HEAD"))
@@ -46,12 +48,12 @@ def server(request):
         server.shutdown()
 
 
-def held_back(script, server, folder, *, network=False, **env):
+def held_back(script, server, folder, *, network=False, connect=(), **env):
     """The number of requests, from a script that must run to its end."""
     address = f"port = {server.server_port}\nurl = f'http://127.0.0.1:{{port}}'\n"
     env = environment(HOME=str(folder), NO_PROXY="127.0.0.1", no_proxy="127.0.0.1", **env)
     with (
-        open_sandbox(Permissions(network=network), print) as sandbox,
+        open_sandbox(Permissions(network=network, addresses=connect), print) as sandbox,
         (folder / "output").open("wb") as output,
     ):
         launch = sandbox.start(["python", "-c", address + script], str(folder), env, output)
@@ -103,6 +105,51 @@ def test_allow_network_lifts_it(server, tmp_path):
     assert server.seen == ["POST", "DELETE", "GET"]
 
 
+@pytest.mark.parametrize("client", ["urllib", "httpx", "aiohttp"])
+def test_allow_connect_lifts_it_for_one_server(client, server, tmp_path):
+    opened = [f"localhost:{server.server_port}"]
+    assert held_back(CLIENTS[client], server, tmp_path, connect=opened) == 0
+    assert len(server.seen) == 3
+
+
+OWN_SERVER = """
+import http.server, threading, urllib.request
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.send_response(201)
+        self.end_headers()
+own = http.server.HTTPServer(("127.0.0.1", 0), Handler)
+threading.Thread(target=own.serve_forever, daemon=True).start()
+assert urllib.request.urlopen(f"http://127.0.0.1:{own.server_port}", b"").status == 201
+"""
+
+
+def test_a_server_that_the_script_has_started_gives_real_answers(server, tmp_path):
+    assert held_back(OWN_SERVER, server, tmp_path) == 0
+
+
+AFTER_A_READ = """
+import aiohttp, asyncio, requests, socket
+requests.get(url)
+assert socket.socket().connect_ex(("127.0.0.1", port)) != 0
+# The server speaks no TLS, so this would fail if it connected.
+assert requests.post(f"https://127.0.0.1:{port}").ok
+async def main():
+    async with aiohttp.ClientSession() as session:
+        await session.get(url)
+        try:
+            await session.ws_connect(url)
+        except ConnectionRefusedError as error:
+            assert f"--allow-connect 127.0.0.1:{port}" in str(error)
+asyncio.run(main())
+"""
+
+
+def test_a_read_opens_the_way_for_nothing_else(server, tmp_path):
+    assert held_back(AFTER_A_READ, server, tmp_path) == 2
+    assert server.seen == ["GET", "GET"]
+
+
 OBJECT_STORE = """
 import io, boto3, s3fs
 keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
@@ -142,10 +189,12 @@ def test_no_mail_is_sent(server, tmp_path):
     script = """
 import smtplib
 with smtplib.SMTP("127.0.0.1", port, "localhost") as mail:
+    mail.starttls()
+    mail.login("job", "dummy")
     mail.sendmail("job@localhost", "me@localhost", "done")
 """
     assert held_back(script, server, tmp_path) == 1
-    assert server.seen == ["QUIT"]
+    assert server.seen == []
 
 
 @pytest.mark.parametrize(
@@ -161,7 +210,7 @@ with smtplib.SMTP("127.0.0.1", port, "localhost") as mail:
 )
 def test_which_requests_change_something(method, address, changes):
     host, slash, path = address.partition("/")
-    assert Request(method, host, slash + path).changes_something is changes
+    assert Request(method, host, 443, slash + path).changes_something is changes
 
 
 TRAINER = """
@@ -208,6 +257,22 @@ Task.init("project", "task").get_logger().report_scalar("loss", "train", 1, 0)
 """,
     "trainer": TRAINER,
 }
+
+
+WANDB_API = """
+import wandb
+try:
+    wandb.Api(timeout=2).create_project("project", "entity")
+except wandb.Error:
+    pass
+"""
+
+
+@pytest.mark.libraries
+def test_the_native_client_of_wandb_changes_nothing(server, tmp_path):
+    env = {"WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}", "WANDB_API_KEY": "0" * 40}
+    held_back(WANDB_API, server, tmp_path, **env)
+    assert server.seen == []
 
 
 @pytest.mark.libraries

@@ -7,6 +7,7 @@ from typing import Any
 
 from nanhunt.boot.import_hooks import after_import
 from nanhunt.sandbox.plan import Rules
+from nanhunt.sandbox.python.connections import is_open
 from nanhunt.sandbox.python.requests import note_held
 
 _SWITCHES = {
@@ -59,6 +60,8 @@ def _force(rules: Rules, service: str, owner: Any, name: str, **forced: Any) -> 
 
 def _keep_mlflow(rules: Rules, module: Any) -> None:
     """A store in the scratch folder stands in for a server or a database."""
+    from nanhunt.sandbox.python.answers import Request
+
     resolve, seen = module._resolve_tracking_uri, set()
 
     def resolve_locally(tracking_uri: str | None = None) -> str:
@@ -66,6 +69,9 @@ def _keep_mlflow(rules: Rules, module: Any) -> None:
         if uri.startswith(("file:", "sqlite:", "/", ".")) or not (
             ":" in uri or uri == "databricks"
         ):
+            return uri
+        server = Request.of("POST", uri) if uri.startswith("http") else None
+        if server and is_open(rules, server.host, server.port):
             return uri
         if uri not in seen:
             seen.add(uri)
