@@ -137,7 +137,9 @@ def test_hunt_names_the_sample_exports_a_reproducer_and_remembers(story, tmp_pat
 
     # With no python on PATH the script cannot be launched, so this answer is the kept one.
     again = run(story, sys.executable, "-m", "nanhunt", "hunt", "--json", PATH="")
-    assert json.loads(again.stdout) == found | {"held_back": {"writes": 0, "requests": 0}}
+    assert json.loads(again.stdout) == found | {
+        "held_back": {"writes": 0, "requests": 0, "refused": []}
+    }
 
 
 @pytest.mark.slow

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nanhunt.errors import NanhuntError
-from nanhunt.redaction import redact
 
 if TYPE_CHECKING:
     import pandas
@@ -21,13 +20,11 @@ def check_table_path(path: Path) -> None:
 
 
 def table_bytes(table: "pandas.DataFrame", path: Path) -> bytes:
-    texts = list(map(str, table.select_dtypes("string").columns))
-    if "checkpoint" in texts:
-        # It can be a URL with a password.
-        paths = table["checkpoint"]
-        table = table.assign(checkpoint=paths.replace({p: redact(p) for p in paths.unique()}))
     if path.suffix.lower() == ".parquet":
         return table.to_parquet(index=False)
     # A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
-    inert = {name: table[name].str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True) for name in texts}
+    inert = {
+        name: table[name].str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
+        for name in map(str, table.select_dtypes("string").columns)
+    }
     return table.assign(**inert).to_csv(index=False, lineterminator="\r\n").encode()
