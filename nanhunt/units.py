@@ -28,7 +28,7 @@ def count(amount: int, noun: str, plural: str = "") -> str:
 
 
 def listing(items: Sequence[object], most: int = 8) -> str:
-    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(map(str, items[:most])) + rest
 
 

@@ -26,6 +26,7 @@ def audit_checkpoints(
     bisect: bool = False,
     manifest: StrPath | None = None,
     cache: StrPath | None = None,
+    baseline: StrPath | None = None,
 ) -> AuditResult:
     """Audit checkpoints, or folders of them. The arguments are those of `nanhunt audit`.
 
@@ -40,9 +41,10 @@ def audit_checkpoints(
         bisect=bisect,
         manifest=None if manifest is None else Path(manifest),
         cache=None if cache is None else locate(cache),
+        baseline=None if baseline is None else locate(baseline),
     )
 
 
-def diff_checkpoints(a: StrPath, b: StrPath) -> DiffResult:
+def diff_checkpoints(a: StrPath, b: StrPath, *, tolerance: float | None = None) -> DiffResult:
     """Compare two checkpoints tensor by tensor. Raises NanhuntError if either cannot be read."""
-    return run_diff(locate(a), locate(b))
+    return run_diff(locate(a), locate(b), tolerance)

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from nanhunt.audit.bracket import warnings_in
 from nanhunt.audit.records import Scanned
 from nanhunt.audit.result import Finding
 from nanhunt.audit.scanning import outline
@@ -69,7 +70,13 @@ def _bisect(
     # Warnings lead into the error, and growth only shows against the checkpoints before it.
     for _ in range(len(series).bit_length()):
         stretch = [at(index) for index in range(max(start - WINDOW, 0), end + 1)]
-        flagged = {finding.checkpoint for finding in judge(stretch)}
+        findings = judge(stretch)
+        flagged = {f.checkpoint for f in findings if f.severity == "error"}
+        warnings = warnings_in(findings)
+        # Only then is the first checkpoint read, to tell which of them stand all along.
+        is_everywhere = bool(warnings[stretch[0].path])
+        standing = warnings_in(judge([at(0)]))[at(0).path] if is_everywhere else set()
+        flagged |= {path for path, own in warnings.items() if own - standing}
         onset = end
         while onset - 1 in seen and seen[onset - 1].path in flagged:
             onset -= 1

@@ -6,6 +6,8 @@ An entry holds figures and no findings: the rules and settings are applied afres
 import json
 import os
 from contextlib import suppress
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +15,16 @@ import xxhash
 
 from nanhunt import __version__
 from nanhunt.atomic import replacing
-from nanhunt.audit.records import Scanned, TensorRecord
+from nanhunt.audit.records import Codes, Exemption, Scanned, TensorRecord
 from nanhunt.checkpoints import Checkpoint
 from nanhunt.checkpoints.completeness import unfinished
-from nanhunt.checkpoints.contents import LossScale, Problem
+from nanhunt.checkpoints.contents import Hyperparameter, LossScale, Problem, WeightSet
 from nanhunt.checkpoints.locations import Url, is_present, stamp
 from nanhunt.errors import NanhuntError
-from nanhunt.tensors.dtypes import DTYPES
+from nanhunt.tensors.dtypes import named
 from nanhunt.tensors.statistics import Figures
 
-FORMAT_KEY, FORMAT = "nanhunt_cache", 1
+FORMAT_KEY, FORMAT = "nanhunt_cache", 2
 
 
 class Cache:
@@ -60,6 +62,9 @@ class Cache:
         # What could not be read may be readable tomorrow, with its files unchanged.
         if not current or not all(p.kind == "unread" and p.tensor for p in scanned.problems):
             return
+        # Its stamp does not cover the files that it refers to.
+        if scanned.has_external_data:
+            return
         body = json.dumps(_encoded(scanned), separators=(",", ":")).encode() + b"\n"
         head = json.dumps(_head(current, self._verify, body)).encode() + b"\n"
         # A full disk costs the next audit time, and this one nothing.
@@ -88,10 +93,24 @@ def _head(files: str | None, verified: bool, body: bytes) -> dict[str, object]:
     return {
         FORMAT_KEY: FORMAT,
         "nanhunt": __version__,
+        "code": _code(),
         "files": files,
         "verified": verified,
         "body": xxhash.xxh3_128_hexdigest(body),
     }
+
+
+@cache
+def _code() -> str:
+    """A hash of all that reads and measures, since an entry holds what that code concluded."""
+    state, package = xxhash.xxh3_128(), Path(__file__).parent.parent
+    for name in ("audit", "checkpoints", "tensors"):
+        for file in sorted((package / name).rglob("*.py")):
+            state.update(file.read_bytes())
+    for library in ("gguf", "h5py", "numpy", "onnx"):
+        with suppress(metadata.PackageNotFoundError):
+            state.update(f"{library} {metadata.version(library)}".encode())
+    return state.hexdigest()
 
 
 def _encoded(scanned: Scanned) -> dict[str, object]:
@@ -101,10 +120,11 @@ def _encoded(scanned: Scanned) -> dict[str, object]:
         "updates": scanned.updates,
         "problems": scanned.problems,
         "loss_scales": scanned.loss_scales,
+        "hyperparameters": scanned.hyperparameters,
         "tensors": [
             (
                 *(r.name, r.dtype.name, r.shape, r.elements, r.hash, r.figures),
-                *(r.role, r.parameter, r.is_mask, r.starved),
+                *(r.role, r.parameter, r.starved, r.exemption, r.codes, r.weight_set),
             )
             for r in scanned.tensors
         ],
@@ -112,10 +132,24 @@ def _encoded(scanned: Scanned) -> dict[str, object]:
 
 
 def _decoded(path: Path, body: dict[str, Any]) -> Scanned:
-    tensors = [
-        TensorRecord(name, DTYPES[dtype], tuple(shape), elements, digest, Figures(*figures), *rest)
-        for name, dtype, shape, elements, digest, figures, *rest in body["tensors"]
-    ]
-    problems = [Problem(*problem) for problem in body["problems"]]
-    scales = [LossScale(*scale) for scale in body["loss_scales"]]
-    return Scanned(path, body["step"], body["epoch"], tensors, problems, scales, body["updates"])
+    return Scanned(
+        path,
+        body["step"],
+        body["epoch"],
+        list(map(_decoded_record, body["tensors"])),
+        [Problem(*problem) for problem in body["problems"]],
+        [LossScale(*scale) for scale in body["loss_scales"]],
+        [Hyperparameter(*each) for each in body["hyperparameters"]],
+        body["updates"],
+    )
+
+
+def _decoded_record(fields: list[Any]) -> TensorRecord:
+    name, dtype, shape, elements, digest, figures, *plain, exemption, codes, weight_set = fields
+    record = TensorRecord(
+        name, named(dtype), tuple(shape), elements, digest, Figures(*figures), *plain
+    )
+    record.exemption = exemption and Exemption(*exemption)
+    record.codes = codes and Codes(*codes)
+    record.weight_set = weight_set and WeightSet(*weight_set)
+    return record

@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from nanhunt.audit.model_weights import Weight, twins_among, weights_of
 from nanhunt.audit.parameters import bare
+from nanhunt.audit.roles import MODEL_ROLES
+from nanhunt.audit.scanning import scan_checkpoint
 from nanhunt.checkpoints import find_checkpoints
-from nanhunt.checkpoints.reading import open_checkpoint
 from nanhunt.errors import NanhuntError
 from nanhunt.tensors.dtypes import Array
-from nanhunt.tensors.lazy import RawTensor, in_step
-from nanhunt.tensors.scan import Scan, scan
-from nanhunt.tensors.sources import Unreadable
+from nanhunt.tensors.lazy import in_step
 from nanhunt.tensors.statistics import norm
 
 Change = Literal["values", "dtype", "shape", "only_a", "only_b"]
@@ -35,6 +35,11 @@ class TensorDifference:
     max_abs: float | None = None  # this and the next two cover the values finite on both sides
     l2: float | None = None
     relative: float | None = None  # `l2` over the norm of A
+    parameter: str | None = None  # whose optimizer state this is
+    in_model: bool = True  # as against the optimizer's and the loop's state
+
+    def is_within(self, tolerance: float) -> bool:
+        return self.relative is not None and self.relative <= tolerance and not self.non_finite
 
 
 @dataclass(frozen=True)
@@ -43,76 +48,110 @@ class DiffResult:
     b: Path
     same: int  # tensors that are equal bit for bit
     differences: list[TensorDifference]
+    tolerance: float | None = None
 
     @property
     def identical(self) -> bool:
         return not self.differences
 
+    @property
+    def beyond(self) -> list[TensorDifference]:
+        """The differences that count."""
+        if self.tolerance is None:
+            return self.differences
+        return [each for each in self.differences if not each.is_within(self.tolerance)]
 
-def run_diff(a: Path, b: Path, show: Callable[[str], None] = lambda text: None) -> DiffResult:
-    left, right = _aligned(_tensors(a), _tensors(b))
-    shared = [name for name in left if name in right]
-    scans, differences = [], []
-    for path, side in ((a, left), (b, right)):
-        show(f"Reading {path}")
-        scans.append(_scan(path, [side[name] for name in shared]))
-    for name, before, after in zip(shared, *scans, strict=True):
-        if before.hash != after.hash:
+    @property
+    def ok(self) -> bool:
+        return not self.beyond
+
+
+def run_diff(
+    a: Path,
+    b: Path,
+    tolerance: float | None = None,
+    show: Callable[[str], None] = lambda text: None,
+) -> DiffResult:
+    """With a tolerance it compares values: scales are applied, and tied weights count once."""
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise NanhuntError(f"The tolerance is {tolerance}. Give a number from 0 up, such as 0.01.")
+    by_value = tolerance is not None
+    left, right = _aligned(*(_weights(path, show, dequantise=by_value) for path in (a, b)))
+    shared, differences = [name for name in left if name in right], []
+    for name in shared:
+        one, other = left[name], right[name]
+        if one.record.hash != other.record.hash or one.is_quantised or other.is_quantised:
             show(f"Comparing {name}")
-            differences.append(_compare(name, left[name], right[name], before.figures.l2))
+            difference = _compare(name, one, other)
+            # Equal codes are the same weight only under equal scales.
+            if difference.changed != 0 or one.record.hash != other.record.hash:
+                differences.append(difference)
     same = len(shared) - len(differences)
-    for name, tensor in left.items():
-        if name not in right:
-            differences.append(TensorDifference(name, "only_a", _describe(tensor), None))
-    for name, tensor in right.items():
-        if name not in left:
-            differences.append(TensorDifference(name, "only_b", None, _describe(tensor)))
-    return DiffResult(a, b, same, differences)
+    differences += _on_one_side(left, set(shared), "only_a", by_value=by_value)
+    differences += _on_one_side(right, set(shared), "only_b", by_value=by_value)
+    return DiffResult(a, b, same, differences, tolerance)
 
 
-def _tensors(path: Path) -> dict[str, RawTensor]:
+def _weights(path: Path, show: Callable[[str], None], *, dequantise: bool) -> dict[str, Weight]:
     found = find_checkpoints([path])
     found = [one for one in found if one.path == path] or found
     if len(found) != 1:
         example = f", such as {found[0].path}" if found else ""
         raise NanhuntError(f"{path} holds {len(found):,} checkpoints. Give exactly one{example}.")
-    contents = open_checkpoint(found[0])
-    for _, message, tensor in contents.problems:
+    show(f"Reading {path}")
+    scanned = scan_checkpoint(found[0])
+    # A ZeRO-3 state_dict() can be compared, but that cannot show a conversion to be right.
+    for _, message, tensor in (p for p in scanned.problems if dequantise or p.kind != "empty"):
         raise NanhuntError(f"{path} cannot be compared: {tensor + ' ' if tensor else ''}{message}.")
-    if not contents.tensors:
+    if not scanned.tensors:
         raise NanhuntError(f"There are no tensors in {path}. Give a checkpoint.")
-    return {tensor.name: tensor for tensor in contents.tensors}
+    weights = weights_of(found[0], scanned, dequantise=dequantise)
+    if opaque := next((weight for weight in weights.values() if not weight.has_values), None):
+        raise NanhuntError(
+            f"{path} cannot be compared by value: {opaque.record.name} is packed in a way that "
+            "nanhunt cannot decode. Dequantise it with its own library, or leave out --tolerance."
+        )
+    return weights
 
 
 def _aligned(
-    left: dict[str, RawTensor], right: dict[str, RawTensor]
-) -> tuple[dict[str, RawTensor], dict[str, RawTensor]]:
+    left: dict[str, Weight], right: dict[str, Weight]
+) -> tuple[dict[str, Weight], dict[str, Weight]]:
     """Match `model.fc.weight` with `fc.weight`, if no names match as they are."""
     if left.keys() & right.keys():
         return left, right
-    a, b = ({bare(name): tensor for name, tensor in side.items()} for side in (left, right))
+    a, b = ({bare(n): replace(w, name=bare(n)) for n, w in side.items()} for side in (left, right))
     lossless = (len(a), len(b)) == (len(left), len(right))
     return (a, b) if lossless and a.keys() & b.keys() else (left, right)
 
 
-def _scan(path: Path, tensors: list[RawTensor]) -> list[Scan]:
-    results = []
-    for tensor, result in zip(tensors, scan(tensors), strict=True):
-        if isinstance(result, Unreadable):
-            raise NanhuntError(f"{path} cannot be compared: {tensor.name} {result}.")
-        results.append(result)
-    return results
+def _on_one_side(
+    side: dict[str, Weight], shared: set[str], change: Change, *, by_value: bool
+) -> list[TensorDifference]:
+    accounted = shared | twins_among(side, shared) if by_value else shared
+    alone = [weight for name, weight in side.items() if name not in accounted]
+    if change == "only_a":
+        return [_difference(weight.name, change, weight, None) for weight in alone]
+    return [_difference(weight.name, change, None, weight) for weight in alone]
 
 
-def _describe(tensor: RawTensor) -> str:
-    return f"{tensor.dtype.name}{list(tensor.shape)}"
+def _difference(name: str, change: Change, a: Weight | None, b: Weight | None) -> TensorDifference:
+    """Without its figures."""
+    sides = [f"{side.record.dtype.name}{list(side.shape)}" if side else None for side in (a, b)]
+    weight = a or b
+    assert weight
+    in_model = weight.is_quantised or weight.record.role in MODEL_ROLES
+    parameter = weight.record.parameter
+    return TensorDifference(
+        name, change, sides[0], sides[1], parameter=parameter, in_model=in_model
+    )
 
 
-def _compare(name: str, a: RawTensor, b: RawTensor, norm_of_a: float | None) -> TensorDifference:
+def _compare(name: str, a: Weight, b: Weight) -> TensorDifference:
     if a.shape != b.shape:
-        return TensorDifference(name, "shape", _describe(a), _describe(b))
+        return _difference(name, "shape", a, b)
     changed = non_finite = 0
-    largest = l2 = 0.0
+    largest = l2 = norm_of_a = 0.0
     with np.errstate(all="ignore"):
         for x, y in in_step(a, b):
             differs = (x != y) & ((x == x) | (y == y))
@@ -122,11 +161,19 @@ def _compare(name: str, a: RawTensor, b: RawTensor, norm_of_a: float | None) -> 
             if (gaps := _gaps(x[comparable], y[comparable])).size:
                 widest = float(gaps.max())
                 largest, l2 = max(largest, widest), math.hypot(l2, norm(gaps, widest))
-    relative = l2 / norm_of_a if norm_of_a else math.inf if l2 else 0.0
-    change: Change = "values" if a.dtype is b.dtype else "dtype"
-    sides = _describe(a), _describe(b)
-    return TensorDifference(
-        name, change, *sides, a.elements, changed, non_finite, largest, l2, relative
+            if a.is_quantised:
+                norm_of_a = math.hypot(norm_of_a, norm(x[np.isfinite(x)], 1.0))
+    if not a.is_quantised:
+        norm_of_a = a.record.figures.l2 or 0.0
+    change: Change = "values" if a.record.dtype is b.record.dtype else "dtype"
+    return replace(
+        _difference(name, change, a, b),
+        elements=a.elements,
+        changed=changed,
+        non_finite=non_finite,
+        max_abs=largest,
+        l2=l2,
+        relative=l2 / norm_of_a if norm_of_a else math.inf if l2 else 0.0,
     )
 
 

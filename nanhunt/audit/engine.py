@@ -1,28 +1,37 @@
 """An audit from start to finish: find, scan, order, judge."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nanhunt.audit.bisection import bisect_series
-from nanhunt.audit.cache import Cache
+from nanhunt.audit.bracket import bracket, suspects
+from nanhunt.audit.emptiness import barren_paths
 from nanhunt.audit.manifest import read_manifest, root_of
 from nanhunt.audit.manifest import verify as verify_manifest
 from nanhunt.audit.reader import Reader
 from nanhunt.audit.records import Scanned
 from nanhunt.audit.result import AuditedCheckpoint, AuditResult, Finding, Status
-from nanhunt.audit.series import into_series
+from nanhunt.audit.series import into_series, is_of_training
 from nanhunt.audit.series_rules import History
 from nanhunt.audit.settings import Settings, load_settings
 from nanhunt.audit.torchrun_ranks import Ranks
-from nanhunt.audit.value_rules import check_alone
+from nanhunt.audit.value_rules import check_alone, log_exemptions
+from nanhunt.audit.weight_sets import check_weight_sets
 from nanhunt.checkpoints import names
+from nanhunt.checkpoints.completeness import missing_beside
 from nanhunt.checkpoints.contents import Problem
-from nanhunt.checkpoints.discovery import Search, search
+from nanhunt.checkpoints.discovery import SHARD, Search, search
+from nanhunt.checkpoints.formats import FORMAT_NAMES
 from nanhunt.checkpoints.locations import is_present
 from nanhunt.errors import NanhuntError
 from nanhunt.tensors.scan import hash_of_named
+
+if TYPE_CHECKING:
+    from nanhunt.audit.baseline.comparison import Baseline
 
 logger = logging.getLogger(__name__)
 
@@ -35,46 +44,76 @@ def run_audit(
     bisect: bool = False,
     manifest: Path | None = None,
     cache: Path | None = None,
+    baseline: Path | None = None,
     group: Ranks | None = None,
     show: Callable[[str], None] = lambda text: None,
 ) -> AuditResult:
     """Audit all that lies under `paths`. Without `settings`, those of pyproject.toml apply."""
     chosen = settings or load_settings()
-    if bisect and manifest:
-        raise NanhuntError("A manifest needs every checkpoint read. Leave out --bisect.")
+    if bisect and (manifest or baseline):
+        needer = "A manifest" if manifest else "A baseline"
+        raise NanhuntError(f"{needer} needs every checkpoint read. Leave out --bisect.")
     if cache and manifest:
         raise NanhuntError("Verifying a manifest means reading every byte. Leave out --cache.")
-    found = search(paths)
+    found = search(paths, whole_models=baseline is not None)
     logger.info("found %d checkpoints", len(found.checkpoints))
     pinned = read_manifest(manifest, root_of(paths)) if manifest and paths else None
-    kept = Cache(cache, verify) if cache else None
-    reader = Reader(len(found.checkpoints), verify, show, kept, group)
+    reader = Reader(len(found.checkpoints), verify, show, cache, group)
+    base = _open_baseline(baseline, reader) if baseline else None
+    everything = _read(found, reader, chosen, bisect=bisect)
+    cached, skipped = reader.recalled, len(found.checkpoints) - len(everything)
+    scanned = _without_bystanders([one for one in everything if one.path not in found.passed_over])
+    _require_something_read(paths, found, scanned)
+    series = into_series(scanned)
+    for checkpoint in scanned:  # only now, so that names do not outrank what is stored
+        if checkpoint.step is None:
+            checkpoint.step = names.step_in(checkpoint.path)
+        log_exemptions(checkpoint, chosen)
+    findings = [finding for one in series for finding in _judge(one, chosen)]
+    findings += check_weight_sets(scanned)
+    findings += verify_manifest(pinned, scanned) if pinned else ()
+    findings += barren_paths(found, everything)
+    for path, reason in found.passed_over.items():
+        findings.append(Finding("unread", "warning", path, None, f"it {reason}"))
+    notes = []
+    for remark in base.compare(found, scanned, chosen, show) if base else ():
+        if isinstance(remark, Finding):
+            findings.append(remark)
+        else:
+            notes.append(remark)
+    if target := chosen.target_dtype:
+        notes.append(
+            f"Only the stored tensors were held against {target.name}. An audit cannot see "
+            "activations, which may overflow it all the same."
+        )
+    return replace(_conclude(series, findings, chosen), skipped=skipped, notes=notes, cached=cached)
+
+
+def _open_baseline(path: Path, reader: Reader) -> "Baseline":
+    # Only now, so that a plain audit starts quickly.
+    from nanhunt.audit.baseline.comparison import Baseline
+
+    return Baseline(path, reader.read)
+
+
+def _read(found: Search, reader: Reader, settings: Settings, *, bisect: bool) -> list[Scanned]:
     if bisect:
         scanned = bisect_series(
             found.checkpoints,
             lambda checkpoint: reader.read([checkpoint])[0],
-            lambda run: _kept(list(_judge(run, chosen)), chosen),
+            lambda run: _kept(list(_judge(run, settings)), settings),
         )
     else:
         scanned = reader.read(found.checkpoints)
-    skipped = len(found.checkpoints) - len(scanned)
-    # A job that is still running rotates its old checkpoints away, through no fault of theirs.
-    gone = [one.path for one in scanned if not one.complete and not is_present(one.path)]
-    found.passed_over |= dict.fromkeys(gone, "was removed during the audit")
-    scanned = _without_bystanders([one for one in scanned if one.path not in found.passed_over])
-    _require_something_read(paths, found, scanned)
-    series = into_series(scanned)
-    for checkpoint in scanned:  # only now, so that names do not outrank what is stored
-        checkpoint.step = (
-            names.step_in(checkpoint.path) if checkpoint.step is None else checkpoint.step
-        )
-    findings = [finding for one in series for finding in _judge(one, chosen)]
-    findings += verify_manifest(pinned, scanned) if pinned else ()
-    findings += (
-        Finding("unread", "warning", path, None, f"it {reason}")
-        for path, reason in found.passed_over.items()
-    )
-    return replace(_conclude(series, findings, chosen, skipped), cached=reader.recalled)
+    for one in scanned:
+        # A job that is still running rotates its old checkpoints away, through no fault of theirs.
+        if not one.complete and not is_present(one.path):
+            found.passed_over[one.path] = "was removed during the audit"
+        # After the cache, since this depends on the files beside it.
+        elif one.complete and SHARD.fullmatch(one.path.name) and one.path.is_file():
+            held = {record.name for record in one.tensors} | {p.tensor or "" for p in one.problems}
+            one.problems = [*one.problems, *missing_beside(one.path, held)]
+    return scanned
 
 
 def _without_bystanders(scanned: list[Scanned]) -> list[Scanned]:
@@ -90,7 +129,9 @@ def _without_bystanders(scanned: list[Scanned]) -> list[Scanned]:
 
 def _require_something_read(paths: Sequence[Path], found: Search, scanned: list[Scanned]) -> None:
     problems = [(one.path, problem) for one in scanned for problem in one.problems]
-    if any(one.tensors for one in scanned) or any(p.kind == "damage" for _, p in problems):
+    if any(one.tensors for one in scanned) or any(
+        p.kind in ("damage", "empty") for _, p in problems
+    ):
         return
     reasons = [f"{path}: {p.tensor + ' ' if p.tensor else ''}{p.message}" for path, p in problems]
     reasons += [f"{path} {reason}" for path, reason in found.passed_over.items()]
@@ -100,7 +141,7 @@ def _require_something_read(paths: Sequence[Path], found: Search, scanned: list[
     where = ", ".join(map(str, paths)) or "an empty list of paths"
     raise NanhuntError(
         f"There are no {'tensors' if found.checkpoints else 'checkpoints'} in {where}. "
-        "Give safetensors, torch, NumPy or Keras files, or a folder that holds some."
+        f"Give {FORMAT_NAMES} files, or a folder that holds some."
     )
 
 
@@ -122,18 +163,16 @@ def _kept(findings: list[Finding], settings: Settings) -> list[Finding]:
 
 
 def _conclude(
-    series: list[list[Scanned]], everything: list[Finding], settings: Settings, skipped: int
+    series: list[list[Scanned]], everything: list[Finding], settings: Settings
 ) -> AuditResult:
-    if not any(one.tensors for group in series for one in group):
+    if not any(one.has_values for group in series for one in group):
         findings = everything  # an audit that read nothing never passes
     else:
         findings = _kept(everything, settings)
-    by_severity = sorted(findings, key=lambda finding: finding.severity == "error")
-    statuses: dict[Path, Status] = {f.checkpoint: f.severity for f in by_severity}
-    audited = [
-        [_audited(one, statuses.get(one.path, "ok"), number) for one in group]
-        for number, group in enumerate(series)
-    ]
+    own: dict[Path, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        own[finding.checkpoint].append(finding)
+    audited = [_audited(group, number, own) for number, group in enumerate(series)]
     brackets = [bracket(group) for group in audited]
     longest = max(range(len(audited)), key=lambda at: len(audited[at]))
     failing = [at for at, (_, first_bad) in enumerate(brackets) if first_bad]
@@ -147,33 +186,32 @@ def _conclude(
         checkpoints=[one for group in audited for one in group],
         findings=findings,
         ignored=len(everything) - len(findings),
-        skipped=skipped,
+        unread=sum(finding.rule in ("unread", "unreadable") for finding in everything),
     )
 
 
-def _audited(checkpoint: Scanned, status: Status, series: int) -> AuditedCheckpoint:
-    records = checkpoint.tensors
-    whole = checkpoint.complete and records
-    return AuditedCheckpoint(
-        path=checkpoint.path,
-        step=checkpoint.step,
-        tensors=len(records),
-        elements=sum(record.elements for record in records),
-        hash=hash_of_named((record.name, record.hash) for record in records) if whole else None,
-        status=status,
-        series=series,
-        _records=records,
-    )
-
-
-def bracket(
-    series: Sequence[AuditedCheckpoint],
-) -> tuple[AuditedCheckpoint | None, AuditedCheckpoint | None]:
-    """The last healthy checkpoint and the first bad one."""
-    statuses = [checkpoint.status for checkpoint in series]
-    if "error" not in statuses:
-        return next((one for one in reversed(series) if one.status == "ok"), series[-1]), None
-    first = statuses.index("error")
-    while first and statuses[first - 1] == "warning":
-        first -= 1
-    return series[first - 1] if first else None, series[first]
+def _audited(
+    series: list[Scanned], number: int, findings: dict[Path, list[Finding]]
+) -> list[AuditedCheckpoint]:
+    paths = [one.path for one in series]
+    suspect = suspects(paths, [finding for path in paths for finding in findings[path]])
+    audited = []
+    for one in series:
+        severities = {finding.severity for finding in findings[one.path]}
+        status: Status = "error" if "error" in severities else "warning" if severities else "ok"
+        named_hashes = ((record.name, record.hash) for record in one.tensors)
+        audited.append(
+            AuditedCheckpoint(
+                path=one.path,
+                step=one.step,
+                tensors=len(one.tensors),
+                elements=sum(record.elements for record in one.tensors),
+                hash=hash_of_named(named_hashes) if one.complete and one.tensors else None,
+                status=status,
+                series=number,
+                _records=one.tensors,
+                _is_suspect=one.path in suspect,
+                _is_of_training=is_of_training(one, series),
+            )
+        )
+    return audited

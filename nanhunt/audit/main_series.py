@@ -3,10 +3,8 @@
 from pathlib import Path
 
 from nanhunt.audit.result import AuditedCheckpoint, AuditResult
-from nanhunt.audit.settings import RULES
+from nanhunt.audit.settings import NUMERIC_RULES
 from nanhunt.checkpoints.locations import common_folder
-
-NUMERIC_RULES = RULES[: RULES.index("missing-tensor")]
 
 
 def main_series(result: AuditResult) -> list[AuditedCheckpoint]:
@@ -19,8 +17,12 @@ def folder_of(series: list[AuditedCheckpoint]) -> Path:
     return common_folder([one.path.parent for one in series])
 
 
+def is_of_training(result: AuditResult) -> bool:
+    return any(one._is_of_training for one in main_series(result))
+
+
 def is_numeric(result: AuditResult) -> bool:
-    """Whether training went wrong, and not only a file."""
+    """Whether the values went wrong, and not only a file."""
     own = {one.path for one in main_series(result)}
     errors = (f for f in result.findings if f.severity == "error" and f.checkpoint in own)
     return result.first_bad is not None and any(finding.rule in NUMERIC_RULES for finding in errors)

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
-from nanhunt.audit.main_series import NUMERIC_RULES, folder_of, is_numeric, main_series
+from nanhunt.audit.main_series import folder_of, is_numeric, main_series
 from nanhunt.audit.result import AuditResult
+from nanhunt.audit.settings import NUMERIC_RULES
 from nanhunt.errors import NanhuntError
 from nanhunt.timeline.result import Onset, Timeline
 
@@ -25,7 +27,8 @@ class Narrowing:
 
 
 def narrow_by_log(result: AuditResult) -> Narrowing | None:
-    if not is_numeric(result):
+    # The gate's light install has no pandas, and so reads no log.
+    if not is_numeric(result) or not find_spec("pandas"):
         return None
     series = main_series(result)
     errors = (each for each in result.findings if each.severity == "error")

@@ -25,6 +25,15 @@ def bare(name: str) -> str:
     return _HOLDER.sub("", name)
 
 
+def layer_of(name: str) -> str:
+    return bare(name).removesuffix(".weight").removesuffix(".bias")
+
+
+def is_a_copy(name: str) -> bool:
+    """Whether it is of an averaged or a teacher's model beside the one that is trained."""
+    return bool(_COPY.search(name))
+
+
 def name_parameters(records: Sequence[TensorRecord], contents: Contents) -> None:
     states: dict[str, list[TensorRecord]] = defaultdict(list)
     for record in records:
@@ -40,7 +49,7 @@ def name_parameters(records: Sequence[TensorRecord], contents: Contents) -> None
         record
         for record in records
         if record.role in MODEL_ROLES
-        and not _COPY.search(record.name)
+        and not is_a_copy(record.name)
         and not record.name.endswith(("running_mean", "running_var"))
     ]
     in_order = all(record.name in contents.ordered for record in model)

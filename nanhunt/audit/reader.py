@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from nanhunt.audit.cache import Cache
 from nanhunt.audit.division import scan_together
 from nanhunt.audit.records import Scanned
 from nanhunt.audit.scanning import scan_checkpoint
@@ -12,7 +12,17 @@ from nanhunt.checkpoints import Checkpoint
 from nanhunt.tensors.scan import Advance
 from nanhunt.units import size
 
+if TYPE_CHECKING:
+    from nanhunt.audit.cache import Cache
+
 _REPORT_EVERY_BYTES = 2**28
+
+
+def _open_cache(folder: Path, verify: bool) -> "Cache":
+    # Only now, so that an audit without one starts quickly.
+    from nanhunt.audit.cache import Cache
+
+    return Cache(folder, verify)
 
 
 class Reader:
@@ -21,11 +31,11 @@ class Reader:
         total: int,
         verify: bool,
         show: Callable[[str], None],
-        cache: Cache | None,
+        cache: Path | None,
         group: Ranks | None,
     ) -> None:
         self._total, self._verify, self._show = total, verify, show
-        self._cache, self._group = cache, group
+        self._cache, self._group = _open_cache(cache, verify) if cache else None, group
         self._begun = self.recalled = 0
 
     def read(self, checkpoints: Sequence[Checkpoint]) -> list[Scanned]:
@@ -49,7 +59,8 @@ class Reader:
 
     def _begin(self, checkpoint: Checkpoint) -> Advance:
         self._begun += 1
-        label = f"Reading {checkpoint.path} ({self._begun + self.recalled:,} of {self._total:,})"
+        position = self._begun + self.recalled
+        label = f"Reading {checkpoint.path} ({position:,} of {max(self._total, position):,})"
         done = 0
 
         def advance(amount: int) -> None:

@@ -1,13 +1,31 @@
 """A scanned checkpoint: all that the rules need, with no further access to its files."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from nanhunt.audit.roles import Role
-from nanhunt.checkpoints.contents import LossScale, Problem
+from nanhunt.checkpoints.contents import Hyperparameter, LossScale, Problem, WeightSet
 from nanhunt.tensors.dtypes import DType
 from nanhunt.tensors.lazy import Shape
 from nanhunt.tensors.statistics import Figures
+
+
+class Exemption(NamedTuple):
+    kind: Literal["mask", "sentinel", "constant", "bound"]
+    evidence: str
+
+
+class Codes(NamedTuple):
+    """What was measured of a quantised weight's codes. Shares are of all its codes."""
+
+    scale: str  # the name of its scale
+    bits: int  # 8, or 4 for any narrow code; 0 if that is not known
+    saturated: float = 0.0  # the share at the ends of their range
+    unscaled: float = 0.0  # the share that is not zero, and has a scale of zero
+    is_blank: bool = False  # whether all of them stand for zero
+    fills_range: bool = False
 
 
 @dataclass(slots=True)
@@ -20,8 +38,15 @@ class TensorRecord:
     figures: Figures
     role: Role
     parameter: str | None = None  # whose optimizer state this is
-    is_mask: bool = False
     starved: int = 0  # zeros of a second moment under a first moment that is not small
+    exemption: Exemption | None = None
+    codes: Codes | None = None
+    weight_set: WeightSet | None = None
+
+    @property
+    def rms(self) -> float:
+        """Of its finite values."""
+        return (self.figures.l2 or 0.0) / math.sqrt(self.elements or 1)
 
 
 @dataclass
@@ -32,10 +57,17 @@ class Scanned:
     tensors: list[TensorRecord] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     loss_scales: list[LossScale] = field(default_factory=list)
+    hyperparameters: list[Hyperparameter] = field(default_factory=list)
     updates: int | None = None  # as the optimizer counts them
+    has_external_data: bool = False
     numbered: bool = True  # named by the pattern of a series, unlike `last.pt`
     position: int | None = None  # in its series, when bisection leaves gaps
 
     @property
     def complete(self) -> bool:
-        return all(problem.kind == "unread" for problem in self.problems)
+        """Whether its files are whole, whatever they hold."""
+        return all(problem.kind in ("unread", "empty") for problem in self.problems)
+
+    @property
+    def has_values(self) -> bool:
+        return any(record.elements for record in self.tensors)

@@ -33,6 +33,16 @@ class Finding:
     _extent: float = field(default=0.0, repr=False, compare=False)
 
 
+def about(
+    rule: str, severity: Severity, path: Path, record: TensorRecord, text: str, extent: float = 0
+) -> Finding:
+    owner = f" (of {record.parameter})" if record.parameter else ""
+    if record.parameter and record.parameter in record.name:
+        owner = ""
+    message = f"{record.name}{owner} {text}"
+    return Finding(rule, severity, path, record.name, message, record.parameter, extent)
+
+
 @dataclass(frozen=True)
 class AuditedCheckpoint:
     path: Path
@@ -43,6 +53,10 @@ class AuditedCheckpoint:
     status: Status
     series: int  # only checkpoints with the same number were compared
     _records: list[TensorRecord] = field(repr=False, compare=False)
+    # Whether it has a warning that may be where the trouble began.
+    _is_suspect: bool = field(repr=False, compare=False)
+    # Whether it is a point of a training run, and not a release.
+    _is_of_training: bool = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -54,6 +68,8 @@ class AuditResult:
     findings: list[Finding]
     ignored: int = 0  # findings that the settings silenced
     skipped: int = 0  # checkpoints that bisection did not read
+    unread: int = 0  # files and tensors that were left out, whether or not that is ignored
+    notes: list[str] = field(default_factory=list)  # what else bears on the verdict
     cached: int = field(default=0, compare=False)  # checkpoints whose figures the cache had
 
     def table(self) -> "pandas.DataFrame":

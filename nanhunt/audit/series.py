@@ -43,6 +43,17 @@ def into_series(checkpoints: Sequence[Scanned]) -> list[list[Scanned]]:
     return sorted(everything, key=lambda series: names.series_key(series[0].path))
 
 
+def is_of_training(checkpoint: Scanned, series: Sequence[Scanned]) -> bool:
+    """Whether anything marks it as a point of a run: a step, an optimizer, or its name."""
+    if checkpoint.hyperparameters or any(f(checkpoint) is not None for f in _MEASURES):
+        return True
+    name = checkpoint.path.name
+    if names.is_alias(name) or any(map(names.shows_progress, (name, checkpoint.path.parent.name))):
+        return True
+    # A number alone may be a model's size, a precision or a shard's.
+    return len(series) > 1 and checkpoint.numbered and not names.is_in_version(checkpoint.path)
+
+
 def in_training_order(checkpoints: Sequence[Scanned]) -> list[Scanned]:
     """By what is stored first and by name second. One that stores nothing follows its
     neighbour by name."""

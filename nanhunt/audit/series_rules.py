@@ -5,10 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from nanhunt.audit.records import Scanned, TensorRecord
-from nanhunt.audit.result import Finding, Severity
-from nanhunt.audit.roles import is_named_as_learned
+from nanhunt.audit.result import Finding, Severity, about
+from nanhunt.audit.roles import is_named_as_learned, is_resized_on_purpose
 from nanhunt.audit.settings import Settings
-from nanhunt.audit.value_rules import about
 from nanhunt.checkpoints import names
 from nanhunt.units import number
 
@@ -77,7 +76,7 @@ class History:
             norm = _norm(record)
             if record.role not in ("weight", "buffer") or norm is None:
                 continue
-            rms = norm / math.sqrt(record.elements)
+            rms = record.rms
             level = self._levels[record.name, record.shape]
             if level.normal and rms < _COLLAPSE * level.normal[-1] and record.role == "weight":
                 learned = is_named_as_learned(record.name)
@@ -143,7 +142,7 @@ class History:
 
 def _norm(record: TensorRecord) -> float | None:
     figures = record.figures
-    if figures.nan or figures.inf or record.is_mask or record.dtype.itemsize == 1:
+    if figures.nan or figures.inf or record.exemption or record.dtype.itemsize == 1:
         return None
     return figures.l2
 
@@ -156,7 +155,8 @@ def _later(previous: Scanned, checkpoint: Scanned) -> bool:
     """Whether training went on between the two, rather than one state being saved twice."""
     if previous.step is not None and checkpoint.step is not None:
         return checkpoint.step > previous.step
-    return _saved_alike(previous, checkpoint) and checkpoint.numbered
+    is_a_save = checkpoint.numbered and not names.is_in_version(checkpoint.path)
+    return is_a_save and _saved_alike(previous, checkpoint)
 
 
 def _saved_alike(previous: Scanned, checkpoint: Scanned) -> bool:
@@ -174,7 +174,7 @@ def _structure(previous: Scanned, checkpoint: Scanned) -> Iterator[Finding]:
         yield Finding("missing-tensor", "warning", checkpoint.path, None, text)
     for old in previous.tensors:
         # Observers, caches and sparse tensors come, go and change size as they are used.
-        if old.role not in ("weight", "buffer") or not old.elements or old.is_mask:
+        if old.role not in ("weight", "buffer") or not old.elements or old.exemption:
             continue
         severity: Severity = "error" if is_named_as_learned(old.name) else "warning"
         new = now.get(old.name)
@@ -182,5 +182,8 @@ def _structure(previous: Scanned, checkpoint: Scanned) -> Iterator[Finding]:
             text = f"was in {previous.path.name} and is gone"
             yield about("missing-tensor", severity, checkpoint.path, old, text)
         elif new and new.shape != old.shape and not old.name.endswith("._values"):
+            is_a_version = names.is_in_version(checkpoint.path)
+            if is_a_version and is_resized_on_purpose(new.name, old.shape, new.shape):
+                continue
             text = f"changed shape from {list(old.shape)} to {list(new.shape)}"
             yield about("shape-change", severity, checkpoint.path, new, text)

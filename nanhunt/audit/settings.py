@@ -12,14 +12,25 @@ from nanhunt.errors import NanhuntError
 from nanhunt.tensors.dtypes import DTYPES, DType
 from nanhunt.text import decoded
 
-RULES = (
+# The rules that say that training went wrong, and then those about the files.
+NUMERIC_RULES = (
     *("nan", "inf", "magnitude", "headroom", "growth", "optimizer-state", "loss-scale"),
-    *("stalled", "collapsed", "missing-tensor", "shape-change", "damage", "unreadable", "unread"),
-    "manifest",
+    *("stalled", "collapsed"),
+)
+RULES = (
+    *NUMERIC_RULES,
+    *("underflow", "quantisation", "replaced", "prefix", "missing-tensor", "shape-change"),
+    *("two-sets", "empty", "damage", "unreadable", "unread", "manifest"),
 )
 THRESHOLDS = {"magnitude": 5e4, "headroom": 4.0, "growth": 10.0, "loss-scale": 1.0}
 _KEYS = ("fail-on", "target-dtype", "ignore", "thresholds")
-_DTYPE_NICKNAMES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
+_DTYPE_NICKNAMES = {
+    "float16": ("fp16", "f16", "half"),
+    "bfloat16": ("bf16",),
+    "float32": ("fp32", "f32", "float"),
+    "float8_e4m3fn": ("fp8", "f8", "float8", "e4m3", "fp8_e4m3", "float8_e4m3"),
+    "float8_e5m2": ("e5m2", "fp8_e5m2"),
+}
 
 
 @dataclass(frozen=True)
@@ -145,8 +156,9 @@ def _threshold(text: str, value: Any) -> tuple[Selector, float]:
 
 
 def _dtype(text: Any) -> DType:
-    name = str(text).lower().removeprefix("torch.")
-    dtype = DTYPES.get(_DTYPE_NICKNAMES.get(name, name))
+    name = str(text).strip().lower().removeprefix("torch.").replace("-", "_")
+    dtype = DTYPES.get(next((n for n, other in _DTYPE_NICKNAMES.items() if name in other), name))
     if dtype is None or dtype.kind != "float":
-        raise NanhuntError(f"{text!r} is not a floating-point dtype. Use float16, for example.")
+        spellings = (f"{name} ({', '.join(other)})" for name, other in _DTYPE_NICKNAMES.items())
+        raise NanhuntError(f"{text!r} is not a floating-point dtype. Use {'; '.join(spellings)}.")
     return dtype

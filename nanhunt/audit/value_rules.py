@@ -1,17 +1,20 @@
 """Rules that judge one checkpoint by itself."""
 
+import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
 
+from nanhunt.audit.quantised.rules import check_quantised
 from nanhunt.audit.records import Scanned, TensorRecord
-from nanhunt.audit.result import Finding, Severity
+from nanhunt.audit.result import Finding, Severity, about
 from nanhunt.audit.roles import MODEL_ROLES, is_named_as_learned, leaf
 from nanhunt.audit.settings import Settings
-from nanhunt.tensors.dtypes import DType
+from nanhunt.tensors.dtypes import DType, smallest_of
 from nanhunt.tensors.lazy import Shape
 from nanhunt.units import count, number
 
+logger = logging.getLogger(__name__)
 # These scale with the data and the loss, which nobody is obliged to normalise.
 _FIXED_LIMITS = {
     "buffer": 1e8,
@@ -21,20 +24,12 @@ _FIXED_LIMITS = {
     "optimizer": 1e18,
 }
 _WARNING_SHARE = 0.2
-_UPPER, _LOWER = {"upper", "high", "ceiling"}, {"lower", "low", "floor"}
-_BOUNDS = {"bound", "bounds", "limit", "limits"}
-_LIMITING = {*_BOUNDS, "clip", "clamp", "action"}
 _COLLAPSED_SCALE_SHARE = 2.0**-8
-
-
-def about(
-    rule: str, severity: Severity, path: Path, record: TensorRecord, text: str, extent: float = 0
-) -> Finding:
-    owner = f" (of {record.parameter})" if record.parameter else ""
-    if record.parameter and record.parameter in record.name:
-        owner = ""
-    message = f"{record.name}{owner} {text}"
-    return Finding(rule, severity, path, record.name, message, record.parameter, extent)
+# A schedule that ends at zero can end just below it.
+_ROUNDED_RATE = 1e-9
+# In multiples of a dtype's least value. Below this rms, rounding changes a tensor by a tenth,
+# unless that is sparse and has its weight in values above the other.
+_COARSE_RMS, _COARSE_MAX = 3, 30
 
 
 def check_alone(checkpoint: Scanned, settings: Settings) -> Iterator[Finding]:
@@ -42,13 +37,34 @@ def check_alone(checkpoint: Scanned, settings: Settings) -> Iterator[Finding]:
     for kind, text, tensor in checkpoint.problems:
         severity: Severity = "warning" if kind == "unread" else "error"
         yield Finding(kind, severity, path, tensor, f"{tensor} {text}" if tensor else text)
+    scales = {record.codes.scale for record in checkpoint.tensors if record.codes}
     for record in checkpoint.tensors:
         if record.role != "integer":
             yield from _non_finite(path, record)
             yield from _too_large(path, record, settings)
             yield from _second_moment(path, record)
+        if settings.target_dtype and (record.role == "weight" or record.name in scales):
+            yield from _too_small(path, record, settings.target_dtype)
+    yield from check_quantised(checkpoint)
     yield from _loss_scales(checkpoint, settings)
+    yield from _hyperparameters(checkpoint)
     yield from _all_zero(checkpoint)
+
+
+def log_exemptions(checkpoint: Scanned, settings: Settings) -> None:
+    """Say why each tensor passes that would fail as a weight."""
+    for record in checkpoint.tensors if logger.isEnabledFor(logging.INFO) else ():
+        size = math.inf if record.figures.inf else record.figures.abs_max or 0.0
+        if size <= settings.threshold("magnitude") or record.role == "integer":
+            continue
+        subject = f"{checkpoint.path}: {record.name} reaches {number(size)}, and"
+        if record.exemption:
+            logger.info("%s passes as a %s: %s", subject, *record.exemption)
+        elif size <= _FIXED_LIMITS.get(record.role, 0):
+            limit = number(_FIXED_LIMITS[record.role])
+            logger.info(
+                "%s has the limit %s, as its name makes it a %s", subject, limit, record.role
+            )
 
 
 def _non_finite(path: Path, record: TensorRecord) -> Iterator[Finding]:
@@ -57,38 +73,11 @@ def _non_finite(path: Path, record: TensorRecord) -> Iterator[Finding]:
         ("nan", "NaN", figures.nan, figures.first_nan),
         ("inf", "Inf", figures.inf, figures.first_inf),
     ):
-        if first is None or (rule == "inf" and _infinite_by_design(record)):
+        if first is None or (rule == "inf" and record.exemption):
             continue
         text = f"holds {amount:,} {label} in {count(record.elements, 'value')}"
         where = f", the first at {_position(first, record.shape)}" if record.shape else ""
         yield about(rule, "error", path, record, text + where, amount / record.elements)
-
-
-def _infinite_by_design(record: TensorRecord) -> bool:
-    if record.is_mask or record.role == "bookkeeping":
-        return True
-    words, figures = leaf(record.name).lower().split("_"), record.figures
-    if record.role in MODEL_ROLES and _is_open_bound(set(words), record):
-        return True
-    # A minimum starts at +Inf and a maximum at -Inf, and so they stay until something is seen.
-    if record.role != "statistic":
-        return False
-    return ("min" in words and figures.positive_inf == record.elements) or (
-        "max" in words and figures.negative_inf == record.elements
-    )
-
-
-def _is_open_bound(words: set[str], record: TensorRecord) -> bool:
-    """An upper bound of +Inf, or a lower one of -Inf, says that there is none."""
-    if is_named_as_learned(record.name):
-        return False
-    # By themselves, `min` and `max` name what an observer has seen.
-    sides = words & {"min", "max"} if words & _LIMITING else set()
-    upper, lower = words & _UPPER or "max" in sides, words & _LOWER or "min" in sides
-    if not (upper or lower):
-        return bool(words & _BOUNDS)
-    figures = record.figures
-    return bool((upper or not figures.positive_inf) and (lower or not figures.negative_inf))
 
 
 def _position(flat: int, shape: Shape) -> list[int]:
@@ -97,7 +86,7 @@ def _position(flat: int, shape: Shape) -> list[int]:
 
 def _too_large(path: Path, record: TensorRecord, settings: Settings) -> Iterator[Finding]:
     size = record.figures.abs_max
-    if not size or record.is_mask or record.role == "bookkeeping":
+    if not size or (record.exemption and record.exemption.kind != "bound"):
         return
     # A float8 weight is a code: its scale is stored apart, and it fills its range on purpose.
     if record.dtype.itemsize == 1:
@@ -122,6 +111,23 @@ def _too_large(path: Path, record: TensorRecord, settings: Settings) -> Iterator
         verb = "close to" if fits else "and overflows"
         text = f"reaches {number(size)}, {verb} {dtype.name}'s largest value, {number(largest)}"
         yield about("headroom", "warning" if fits else "error", path, record, text, size / largest)
+
+
+def _too_small(path: Path, record: TensorRecord, target: DType) -> Iterator[Finding]:
+    """By the tensor's size as a whole, since real models have dead channels of tiny values."""
+    size, least = record.figures.abs_max, smallest_of(target)
+    # A bias that is too small to hold has no effect to lose.
+    if not size or "bias" in leaf(record.name) or record.dtype.kind != "float":
+        return
+    is_coarse = record.rms < _COARSE_RMS * least and size < _COARSE_MAX * least
+    if is_coarse and smallest_of(record.dtype) < least:
+        vanishes = record.rms < least / 2
+        outcome = "most of it would become zero" if vanishes else "it would keep few of its digits"
+        text = (
+            f"has an rms of {number(record.rms)}, and {target.name}'s least value is "
+            f"{number(least)}: {outcome}"
+        )
+        yield about("underflow", "error" if vanishes else "warning", path, record, text)
 
 
 def _second_moment(path: Path, record: TensorRecord) -> Iterator[Finding]:
@@ -151,6 +157,13 @@ def _loss_scales(checkpoint: Scanned, settings: Settings) -> Iterator[Finding]:
             severity: Severity = "error" if value < limit * _COLLAPSED_SCALE_SHARE else "warning"
             text = f"{name}, the loss scale, is down to {number(value)}: gradients keep overflowing"
             yield Finding("loss-scale", severity, checkpoint.path, name, text)
+
+
+def _hyperparameters(checkpoint: Scanned) -> Iterator[Finding]:
+    for name, value in checkpoint.hyperparameters:
+        if not math.isfinite(value) or (leaf(name) == "lr" and value < -_ROUNDED_RATE):
+            text = f"{name} is {number(value)}, so the next update would ruin the weights"
+            yield Finding("optimizer-state", "error", checkpoint.path, name, text)
 
 
 def _all_zero(checkpoint: Scanned) -> Iterator[Finding]:

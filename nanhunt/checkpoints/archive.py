@@ -1,6 +1,6 @@
 """Zip archives, read in place. `zipfile` lists the members; their data is read by offset."""
 
-import io
+import os
 import shutil
 import struct
 import tempfile
@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, NamedTuple
 
 from nanhunt.checkpoints import limits
 from nanhunt.checkpoints.contents import Checksum
@@ -57,6 +57,7 @@ class Archive:
                 "is truncated or corrupt: its zip directory is missing or invalid"
             ) from None
         limits.check_expansion(sum(member.size for member in self.members.values()), source.size)
+        self._opened: dict[int, zipfile.ZipFile] = {}
         self._headers: dict[int, bytes] = {}
         if source.remote and len(self.members) > _FEW_MEMBERS:
             offsets = [member.header for member in self.members.values() if member.header >= 0]
@@ -67,7 +68,7 @@ class Archive:
         """The source, offset and size of a member's content."""
         if name not in self.members:
             raise Damaged(f"lacks its zip member {name}")
-        at, stored, size, method, crc = self.members[name]
+        at, stored, size, method, _ = self.members[name]
         header = self._headers.get(at) or read_range(self._source, at, _LOCAL_HEADER.size)
         magic, *lengths = _LOCAL_HEADER.unpack(header)
         start = at + _LOCAL_HEADER.size + sum(lengths)
@@ -79,8 +80,16 @@ class Archive:
             raise Unreadable(
                 f"compresses {name} by a method other than deflate. Unzip and rezip it"
             )
-        opener: Any = lambda: _Inflater(Window(self._source, start, stored), size, crc)  # noqa: E731
-        return Source(opener, size, sequential=True), 0, size
+        return Source(partial(self._inflate, name), size, sequential=True), 0, size
+
+    def _inflate(self, name: str) -> IO[bytes]:
+        # A forked worker must not share an open file's position with its parent.
+        if os.getpid() not in self._opened:
+            self._opened[os.getpid()] = zipfile.ZipFile(Window(self._source, 0, self._source.size))
+        try:
+            return self._opened[os.getpid()].open(name)
+        except (zipfile.BadZipFile, RuntimeError, ValueError):
+            raise Damaged(f"has a corrupt or encrypted zip member {name}") from None
 
     def checksums(self) -> Iterator[Checksum]:
         for name, member in self.members.items():
@@ -129,48 +138,3 @@ def _check_directory_size(source: Source) -> None:
     claimed = int.from_bytes(field, "little")
     if narrow >= 0 and claimed <= source.size:
         limits.check(claimed, limits.ZIP_DIRECTORY_BYTES, "bytes of zip directory")
-
-
-class _Inflater(io.RawIOBase):
-    """A deflated member, checked against its CRC when its last byte is read."""
-
-    def __init__(self, packed: Window, size: int, crc: int) -> None:
-        self._packed, self._size, self._expected_crc = packed, size, crc
-        self._rewind()
-
-    def _rewind(self) -> None:
-        self._packed.seek(0)
-        self._state = zlib.decompressobj(-zlib.MAX_WBITS)
-        self._position = self._crc = 0
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        if offset < self._position:
-            self._rewind()
-        while self._position < offset:
-            self._next(offset - self._position)
-        return offset
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._next(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def _next(self, most: int) -> bytes:
-        data = b""
-        while not data:
-            packed = self._state.unconsumed_tail or self._packed.read(2**16)
-            try:
-                data = self._state.decompress(packed, min(most, _CHUNK))
-            except zlib.error:
-                raise Damaged("has corrupt compressed data") from None
-            if not data and (not packed or self._state.eof):
-                raise Damaged("is truncated: its compressed data ends early")
-        self._position += len(data)
-        self._crc = zlib.crc32(data, self._crc)
-        if self._position == self._size and self._expected_crc not in (0, self._crc):
-            raise Damaged("fails its CRC check")
-        return data
-
-    def close(self) -> None:
-        self._packed.close()
-        super().close()

@@ -8,7 +8,15 @@ from typing import Any
 
 from nanhunt.checkpoints import limits, names
 from nanhunt.checkpoints.contents import Contents, Problem
-from nanhunt.checkpoints.discovery import DISTRIBUTED, INDEX, MODEL, SHARD, Checkpoint
+from nanhunt.checkpoints.discovery import (
+    DISTRIBUTED,
+    INDEX,
+    MODEL,
+    SHARD,
+    Checkpoint,
+    indexes_beside,
+    shards_beside,
+)
 from nanhunt.checkpoints.locations import entries, is_present, source_of
 from nanhunt.tensors.sources import Damaged, Unreadable, read_range
 
@@ -49,8 +57,17 @@ def missing_parts(
     yield from unfinished(checkpoint)
 
 
+def missing_beside(shard: Path, tensors: set[str]) -> Iterator[Problem]:
+    """For a shard that was named by itself, and holds these tensors."""
+    present, reported = set(shards_beside(shard)), set[Path]()
+    for index in indexes_beside(shard):
+        yield from _against_index(index, {shard: tensors}, reported, only_if_listed=True)
+    for path in sorted(set(_numbered_shards(present)) - present - reported):
+        yield Problem("damage", f"the shard {path.name} is missing")
+
+
 def _against_index(
-    index: Path, held: dict[Path, set[str]], reported: set[Path]
+    index: Path, held: dict[Path, set[str]], reported: set[Path], *, only_if_listed: bool = False
 ) -> Iterator[Problem]:
     try:
         weight_map = read_json(index).get("weight_map")
@@ -63,6 +80,8 @@ def _against_index(
             by_shard.setdefault(str(shard), []).append(tensor)
     # A download often has the index of another format, and none of that format's shards.
     if not any(index.parent / shard in held for shard in by_shard) and any(held.values()):
+        if only_if_listed:
+            return
         suffixes = {file.suffix for file in held if MODEL.fullmatch(names.stem(file.name))}
         if suffixes - {Path(shard).suffix for shard in by_shard}:
             return

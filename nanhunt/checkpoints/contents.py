@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from nanhunt.checkpoints import limits
@@ -16,9 +17,12 @@ COUNTER_KEYS = frozenset((*STEP_KEYS, "epoch"))
 
 
 class Problem(NamedTuple):
-    """`damage`: the file is broken. `unreadable`: it was refused. `unread`: a part was left."""
+    """`damage`: the file is broken. `unreadable`: it was refused. `unread`: a part was left.
 
-    kind: Literal["damage", "unreadable", "unread"]
+    `empty`: it holds no values where weights should be.
+    """
+
+    kind: Literal["damage", "unreadable", "unread", "empty"]
     message: str
     tensor: str | None = None
 
@@ -33,6 +37,18 @@ class ParameterGroup(NamedTuple):
     states: list[str]  # the names under which each parameter's state is stored
     names: list[str] | None
     eps: float | None
+
+
+class Hyperparameter(NamedTuple):
+    name: str
+    value: float
+
+
+class WeightSet(NamedTuple):
+    """The file, or the shards, that a loader would take for a whole model."""
+
+    label: str
+    prefix: str  # that its tensors' names were given
 
 
 class FlatGroups(NamedTuple):
@@ -54,9 +70,14 @@ class Contents:
     counters: dict[str, int] = field(default_factory=dict)
     loss_scales: list[LossScale] = field(default_factory=list)
     parameter_groups: list[ParameterGroup] = field(default_factory=list)
+    hyperparameters: list[Hyperparameter] = field(default_factory=list)
     flat_groups: FlatGroups | None = None
     data_parallel_ranks: int = 0
     ordered: set[str] = field(default_factory=set)  # tensors listed in the model's own order
+    constants: set[str] = field(default_factory=set)  # tensors of a graph that are no parameters
+    without_values: set[str] = field(default_factory=set)  # those of the meta device
+    weight_sets: dict[int, WeightSet] = field(default_factory=dict)  # by position in `tensors`
+    external_files: list[Path] = field(default_factory=list)  # that a file itself refers to
     archives: list[Iterable[Checksum]] = field(default_factory=list)  # of the file being read
     checksums: list[Checksum] = field(default_factory=list)  # only if asked to verify
 

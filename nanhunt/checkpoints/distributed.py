@@ -1,22 +1,25 @@
 """`torch.distributed.checkpoint` folders: shards are put together into whole tensors."""
 
 import math
+import re
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nanhunt.checkpoints import inert_pickle, limits, torch_file
 from nanhunt.checkpoints.archive import Archive
-from nanhunt.checkpoints.contents import COUNTER_KEYS, Contents, LossScale, Problem, joined
-from nanhunt.checkpoints.formats import read_file, sniff
+from nanhunt.checkpoints.contents import COUNTER_KEYS, Contents, Problem, joined
+from nanhunt.checkpoints.formats import SAFETENSORS, read_file, sniff
 from nanhunt.checkpoints.inert_pickle import Instance
 from nanhunt.checkpoints.locations import Url, source_of
-from nanhunt.checkpoints.object_graph import collect, number
+from nanhunt.checkpoints.object_graph import collect, note_group, note_loss_scale, number
 from nanhunt.tensors.lazy import RawTensor, Shape, Strided, Tile, Tiled
 from nanhunt.tensors.sources import Damaged, Source, Unreadable, memory_source, window
 from nanhunt.tensors.workers import in_requests
 
 _MEGATRON_ALIGNMENT = 64
+_GROUP = re.compile(r"((?P<optimizer>.*)\.)?param_groups\.(?P<label>.+)")
 
 
 def read_distributed(metadata_files: list[Path], prefix: str, contents: Contents) -> None:
@@ -47,18 +50,29 @@ def read_distributed(metadata_files: list[Path], prefix: str, contents: Contents
             except Unreadable as error:
                 kind: Any = "damage" if isinstance(error, Damaged) else "unreadable"
                 contents.problems.append(Problem(kind, str(error), name))
+        _note_values(values, contents)
     except (LookupError, ValueError, TypeError, AttributeError):
         raise Damaged("is corrupt: it does not describe a distributed checkpoint") from None
-    _note_values(values, contents)
+    # Several ranks each write some of the tensors, and the list then follows the ranks.
+    files = {place.get("relative_path") for each in places.values() for place in each.values()}
+    if all(str(file).startswith("__0_") for file in files):
+        contents.ordered.update(joined(prefix, key) for key in entries)
 
 
-def _note_values(values: dict[str, float | None], contents: Contents) -> None:
+def _note_values(values: dict[str, Any], contents: Contents) -> None:
+    """The writer flattens the state, so put each mapping together again, as torch.save has it."""
+    mappings: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, value in values.items():
         holder, _, key = name.rpartition(".")
+        mappings[holder][key] = value
         if key in COUNTER_KEYS and "optim" not in holder and holder.count(".") < 2:
-            contents.count(key, value)
-        if key == "scale" and value is not None and joined(holder, "_growth_tracker") in values:
-            contents.loss_scales.append(LossScale(name, value))
+            contents.count(key, number(value))
+    for holder, mapping in mappings.items():
+        note_loss_scale(mapping, holder, contents)
+        if group := _GROUP.fullmatch(holder):
+            # A fully flattened optimizer has a group for each parameter, under its name.
+            mapping.setdefault("params", [group["label"]])
+            note_group(mapping, group["optimizer"] or "", group["label"], contents)
 
 
 def _size(value: Any) -> Shape:
@@ -121,21 +135,20 @@ class _Folder:
             raise Damaged("is missing a shard")
         return RawTensor(name, first.dtype, shape, Tiled(tuple(tiles)))
 
-    def value(self, name: str, place: dict[str, Any]) -> float | None:
+    def value(self, name: str, place: dict[str, Any]) -> Any:
         """Anything but a tensor is a small torch file of its own, and may hold tensors."""
         archive = Archive(self._range(place))
         root = torch_file.load_zip(archive, torch_file.top_folder(archive) or "")
-        inner = Contents()
-        collect(root, name, inner)
-        self._contents.tensors += inner.tensors
-        self._contents.problems += inner.problems
-        return number(root)
+        counters = dict(self._contents.counters)
+        collect(root, name, self._contents)
+        self._contents.counters = counters
+        return root
 
     def _shard(self, key: str, place: dict[str, Any]) -> RawTensor:
         if opened := self._opened.pop(id(place), None):
             return self._taken(opened)[0]
         file = place["relative_path"]
-        if file in self._safetensors or sniff(self._file(file)) == "safetensors":
+        if file in self._safetensors or sniff(self._file(file)) is SAFETENSORS:
             if file not in self._safetensors:
                 tensors = self._taken(_opened(self._file(file)))
                 self._safetensors[file] = {tensor.name: tensor for tensor in tensors}

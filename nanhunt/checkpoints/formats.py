@@ -1,95 +1,82 @@
-"""Tell a file's format from its first bytes, whatever its name, and hand it to its reader."""
+"""The formats that nanhunt reads: how each is named, how it is recognised, and its reader."""
 
-from typing import Any, Literal
+import re
+from collections.abc import Callable
+from typing import NamedTuple
 
 from nanhunt.checkpoints import hdf5_file, inert_pickle, numpy_file, torch_file
-from nanhunt.checkpoints.archive import Archive, random_access
-from nanhunt.checkpoints.contents import Contents, joined
+from nanhunt.checkpoints.contents import Contents
+from nanhunt.checkpoints.gguf_file import read_gguf
 from nanhunt.checkpoints.object_graph import collect
+from nanhunt.checkpoints.onnx_file import read_onnx
 from nanhunt.checkpoints.safetensors_file import read_safetensors
-from nanhunt.tensors.sources import Damaged, Source, Unreadable, read_range, window
+from nanhunt.checkpoints.zip_file import NotACheckpoint, read_zip
+from nanhunt.tensors.sources import Damaged, Source, Unreadable, read_range
 
-Format = Literal["zip", "legacy", "safetensors", "npy", "hdf5", "pickle"]
-_STABLE_BASELINES = "_stable_baselines3_version"
+
+class Format(NamedTuple):
+    name: str
+    # A file that ends in one of these is a checkpoint, even when its content is past recognition.
+    suffixes: tuple[str, ...]
+    # A pattern for its first bytes, by which it is read whatever its name.
+    start: bytes
+    read: Callable[[Source, str, Contents], None]
+    # It was converted for another runtime, so it has names of its own and no training state.
+    is_export: bool = False
+
+
+def _read_legacy(source: Source, prefix: str, contents: Contents) -> None:
+    collect(torch_file.load_legacy(source), prefix, contents)
+
+
+def _read_pickle(source: Source, prefix: str, contents: Contents) -> None:
+    collect(inert_pickle.load(source)[0], prefix, contents)
+
+
+_PICKLE = rb"\x80[\x02-\x05]"
+_ZIP_SUFFIXES = (".pt", ".pth", ".ptl", ".ckpt", ".pth.tar", ".pt.tar", ".npz", ".keras", ".distcp")
+# The length that opens a safetensors file can look like any other format's start, so it is first.
+SAFETENSORS = Format("safetensors", (".safetensors",), rb".{4}\0{4}\s*\{", read_safetensors)
+PICKLE = Format("pickle", (), _PICKLE, _read_pickle)
+# Protobuf has no mark of its own, so this one also needs its suffix.
+ONNX = Format("ONNX", (".onnx",), rb"\x08", read_onnx, is_export=True)
+FORMATS = (
+    SAFETENSORS,
+    Format("torch", _ZIP_SUFFIXES, rb"PK\x03\x04", read_zip),
+    Format("torch", (), _PICKLE + b".{0,10}" + re.escape(torch_file.LEGACY_MAGIC), _read_legacy),
+    Format("NumPy", (".npy",), re.escape(numpy_file.MAGIC), numpy_file.read_npy),
+    Format("Keras", (".h5", ".hdf5"), re.escape(hdf5_file.MAGIC), hdf5_file.read_hdf5),
+    Format("GGUF", (".gguf",), rb"GGUF", read_gguf, is_export=True),
+    ONNX,
+    PICKLE,
+    # One whose length is damaged.
+    SAFETENSORS._replace(suffixes=(), start=rb'.{8}\{"'),
+)
+SUFFIXES = tuple(suffix for each in FORMATS for suffix in each.suffixes)
+EXPORT_SUFFIXES = tuple(suffix for each in FORMATS if each.is_export for suffix in each.suffixes)
+# Checkpoints end in these too, and so do other files.
+SHARED_SUFFIXES = (".bin", ".pkl", ".pickle", ".tar", ".weights")
+*_others, _last = dict.fromkeys(each.name for each in FORMATS if each.suffixes)
+FORMAT_NAMES = f"{', '.join(_others)} or {_last}"
+
 _HINTS = {
     b"version https://git-lfs": "is a Git LFS pointer. Fetch the file itself with: git lfs pull",
-    b"GGUF": "is a GGUF file, which nanhunt does not read",
     b"\x1f\x8b": "is compressed with gzip. Decompress it first",
     b"\x28\xb5\x2f\xfd": "is compressed with zstd. Decompress it first",
 }
 
 
-class NotACheckpoint(Unreadable):
-    pass
-
-
 def sniff(source: Source) -> Format | None:
     lead = _lead(source)
-    # First, because the length that opens a safetensors file can look like any other magic.
-    if lead[4:8] == bytes(4) and lead[8:].lstrip()[:1] == b"{":
-        return "safetensors"
-    if lead.startswith(b"PK\3\4"):
-        return "zip"
-    if lead.startswith(numpy_file.MAGIC):
-        return "npy"
-    if lead.startswith(hdf5_file.MAGIC):
-        return "hdf5"
-    if lead[:1] == b"\x80" and lead[1:2] in (b"\2", b"\3", b"\4", b"\5"):
-        return "legacy" if torch_file.LEGACY_MAGIC in lead[:24] else "pickle"
-    return "safetensors" if lead[8:10] == b'{"' else None
+    is_named_onnx = source.path is not None and source.path.suffix.lower() in ONNX.suffixes
+    candidates = (each for each in FORMATS if each is not ONNX or is_named_onnx)
+    return next((each for each in candidates if re.match(each.start, lead, re.DOTALL)), None)
 
 
 def read_file(source: Source, prefix: str, contents: Contents) -> None:
-    match sniff(source):
-        case "safetensors":
-            read_safetensors(source, prefix, contents)
-        case "zip":
-            _read_archive(Archive(source), prefix, contents)
-        case "legacy":
-            collect(torch_file.load_legacy(source), prefix, contents)
-        case "pickle":
-            collect(inert_pickle.load(source)[0], prefix, contents)
-        case "npy":
-            numpy_file.read_npy(source, prefix, contents)
-        case "hdf5":
-            hdf5_file.read_hdf5(source, prefix, contents)
-        case None:
-            raise _unknown(source)
-
-
-def _read_archive(archive: Archive, prefix: str, contents: Contents) -> None:
-    contents.archives.append(archive.checksums())
-    keras = [name for name in archive.members if name.endswith((".h5", ".weights.npz"))]
-    if top := torch_file.top_folder(archive):
-        collect(torch_file.load_zip(archive, top), prefix, contents)
-        if f"{top}constants.pkl" in archive.members:
-            constants = torch_file.load_zip(archive, top, "constants")
-            collect(constants, joined(prefix, "constants"), contents)
-    elif keras:
-        for name in keras:
-            inner = random_access(window(*archive.locate(name)))
-            if name.endswith(".h5"):
-                hdf5_file.read_hdf5(inner, prefix, contents)
-            else:
-                numpy_file.read_npz(Archive(inner), prefix, contents)
-    elif _STABLE_BASELINES in archive.members:
-        for name in sorted(name for name in archive.members if name.endswith(".pth")):
-            inner = random_access(window(*archive.locate(name)))
-            collect(_load_torch(inner), joined(prefix, name.removesuffix(".pth")), contents)
-    elif any(name.endswith(".npy") for name in archive.members):
-        numpy_file.read_npz(archive, prefix, contents)
-    elif any(name.endswith((".pt", ".pth", ".ckpt", ".safetensors")) for name in archive.members):
-        raise Unreadable("is a zip archive of checkpoints. Unzip it first")
-    else:
-        raise NotACheckpoint("is a zip archive, and not one that torch, NumPy or Keras wrote")
-
-
-def _load_torch(source: Source) -> Any:
-    if sniff(source) == "legacy":
-        return torch_file.load_legacy(source)
-    if not (top := torch_file.top_folder(archive := Archive(source))):
-        raise Damaged("is corrupt: a .pth file in it is not one that torch wrote")
-    return torch_file.load_zip(archive, top)
+    if (found := sniff(source)) is None:
+        raise _unknown(source)
+    found.read(source, prefix, contents)
 
 
 def _lead(source: Source) -> bytes:
@@ -103,4 +90,4 @@ def _unknown(source: Source) -> Unreadable:
     for magic, hint in _HINTS.items():
         if lead.startswith(magic):
             return Unreadable(hint)
-    return NotACheckpoint("is not a safetensors, torch, NumPy or Keras file, or its start is lost")
+    return NotACheckpoint(f"is not a {FORMAT_NAMES} file, or its start is lost")

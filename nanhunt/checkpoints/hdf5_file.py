@@ -9,9 +9,10 @@ import numpy as np
 from nanhunt.checkpoints import limits
 from nanhunt.checkpoints.archive import random_access
 from nanhunt.checkpoints.contents import Contents, joined
+from nanhunt.checkpoints.extras import require
 from nanhunt.checkpoints.pickled_tensors import NotRead, numpy_dtype
 from nanhunt.tensors.lazy import RawTensor, Strided
-from nanhunt.tensors.sources import Damaged, Source, Unreadable, Window
+from nanhunt.tensors.sources import Damaged, Source, Window
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 _ITERATIONS = "optimizer/vars/0"
@@ -19,10 +20,7 @@ _H5PY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, Overflow
 
 
 def read_hdf5(source: Source, prefix: str, contents: Contents) -> None:
-    try:
-        import h5py  # type: ignore[import-untyped,import-not-found,unused-ignore]
-    except ImportError:
-        raise Unreadable("is a Keras file. To read it: pip install 'nanhunt[keras]'") from None
+    h5py = require("h5py", extra="keras")
     source = random_access(source)
 
     def visit(path: str, item: Any) -> None:

@@ -36,7 +36,7 @@ class Url(_NativePath):
 
     @property
     def store(self) -> Store:
-        return _store(self.parts[0].removesuffix(":"))
+        return _store(self.parts[0].removesuffix(":"), "".join(self.parts[1:2]))
 
     @property
     def entry(self) -> Entry | None:
@@ -95,7 +95,7 @@ def source_of(path: Path) -> Source:
     if not isinstance(path, Url):
         return file_source(path)
     file = RangedFile(partial(path.store.fetch, str(path)), size_of(path))
-    return Source(file.open, file.size, remote=(file, 0))
+    return Source(file.open, file.size, remote=(file, 0), path=path)
 
 
 def size_of(path: Path) -> int:

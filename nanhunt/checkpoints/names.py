@@ -3,14 +3,14 @@
 import re
 from pathlib import Path
 
-_SUFFIX = re.compile(
-    r"(\.(safetensors|pth|pt|ptl|tar|bin|ckpt|pkl|pickle|npy|npz|keras|weights|h5|hdf5|distcp))+$",
-    re.IGNORECASE,
-)
+from nanhunt.checkpoints.formats import EXPORT_SUFFIXES, SHARED_SUFFIXES, SUFFIXES
+
+_SUFFIX = re.compile(f"({'|'.join(map(re.escape, SUFFIXES + SHARED_SUFFIXES))})+$", re.IGNORECASE)
 # These numbers tell runs or shards apart; they are not progress.
 _IDENTITY = r"(?<![a-z])(?:seed|fold|rank|run|trial|version|exp|lr|split|shard|part|layer|tp|pp)"
 _NUMBER = r"\d+(?:\.\d+)?(?:e-?\d+)?"
-_MODEL_SIZE = r"(?<![a-z\d])(?:\d+(?:\.\d+)?b|v\d+)(?![a-z\d])"
+_MODEL_SIZE = r"(?<![a-z\d])\d+(?:\.\d+)?b(?![a-z\d])"
+_VERSION = re.compile(r"(?<![a-z\d])v\d+(?:\.\d+)*(?![a-z\d])")
 _NUMBERS = re.compile(
     rf"({_IDENTITY}[-_=]?{_NUMBER}|{_MODEL_SIZE})|"
     rf"(?<==)-?(?:{_NUMBER}|nan|inf)|{_NUMBER}|(?<![a-z])nan(?![a-z])"
@@ -29,7 +29,7 @@ def stem(name: str) -> str:
 def template(name: str) -> str:
     """`name` with its changing numbers blanked, the same for each checkpoint of a series."""
     unversioned = re.sub(r"-v\d+$", "", stem(name).lower())  # Lightning, on a name clash
-    return _NUMBERS.sub(lambda match: match[1] or "#", unversioned)
+    return _NUMBERS.sub(lambda match: match[1] or "#", _VERSION.sub("v#", unversioned))
 
 
 def identity(name: str) -> list[str]:
@@ -39,6 +39,20 @@ def identity(name: str) -> list[str]:
 
 def shows_progress(name: str) -> bool:
     return bool(_PROGRESS.search(stem(name).lower()))
+
+
+def is_version(name: str) -> bool:
+    """`v2` and the like: a release, and no point of a training run."""
+    return bool(_VERSION.search(stem(name).lower())) and not shows_progress(name)
+
+
+def is_in_version(path: Path) -> bool:
+    return is_version(path.name) or (is_version(path.parent.name) and not is_numbered(path.name))
+
+
+def is_numbered(name: str) -> bool:
+    """Whether it has a number that changes within a run, which a version's does not."""
+    return "#" in template(_VERSION.sub("", name.lower()))
 
 
 def is_alias(name: str) -> bool:
@@ -70,6 +84,11 @@ def order(path: Path) -> tuple[object, ...]:
 def series_key(path: Path) -> tuple[Path, str]:
     """The folder and name pattern that the checkpoints of one series share."""
     pattern = template(path.name)
-    if "#" not in pattern and shows_progress(path.parent.name) and not is_alias(path.name):
+    is_one_of_many = shows_progress(path.name) or is_version(path.name)
+    if path.suffix.lower() in EXPORT_SUFFIXES and not is_one_of_many:
+        # Its numbers are a precision's, as in Q4_0 and Q8_0.
+        pattern = path.name.lower()
+    is_in_series = shows_progress(path.parent.name) or is_version(path.parent.name)
+    if "#" not in pattern and is_in_series and not is_alias(path.name):
         return path.parent.parent, f"{template(path.parent.name)}/{pattern}"
     return path.parent, pattern

@@ -1,39 +1,38 @@
 """NumPy's `.npy`, and `.npz`, which is a zip of them."""
 
-import ast
+import io
 import warnings
+from tokenize import TokenError
 
-from nanhunt.checkpoints import inert_pickle, limits
+from numpy.lib import format as npy
+
+from nanhunt.checkpoints import inert_pickle
 from nanhunt.checkpoints.archive import Archive, random_access
 from nanhunt.checkpoints.contents import COUNTER_KEYS, Contents, joined
 from nanhunt.checkpoints.object_graph import collect
-from nanhunt.checkpoints.pickled_tensors import NotRead, numpy_tensor
+from nanhunt.checkpoints.pickled_tensors import NotRead, numpy_tensor, reversed_axes
 from nanhunt.tensors.sources import Damaged, Source, read_range, window
 
 MAGIC = b"\x93NUMPY"
-_HEADER_BYTES = 2**16
 
 
 def read_npy(source: Source, name: str, contents: Contents) -> None:
-    lead = read_range(source, 0, 12)
-    if not lead.startswith(MAGIC):
-        raise Damaged(f"holds an invalid array {name}")
-    start = 10 if lead[6] == 1 else 12
-    length = int.from_bytes(lead[8:start], "little")
-    limits.check(length, _HEADER_BYTES, "bytes of array header")
-    text = read_range(source, start, length).decode(errors="replace")
+    length = int.from_bytes(read_range(source, 8, 2), "little")
+    header = io.BytesIO(read_range(source, 0, min(source.size, 12 + length)))
     try:
         with warnings.catch_warnings(action="ignore"):
-            header = ast.literal_eval(text.strip())
-        descriptor, shape, fortran = header["descr"], header["shape"], header["fortran_order"]
-    except (SyntaxError, ValueError, TypeError, KeyError, MemoryError, RecursionError):
+            is_first_version = npy.read_magic(header) == (1, 0)
+            read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+            shape, fortran, dtype = read(header)
+    except (SyntaxError, ValueError, TypeError, TokenError, MemoryError, RecursionError):
         raise Damaged("has an invalid array header") from None
-    start += length
+    start, descriptor = header.tell(), None if dtype.fields else dtype.str
     if descriptor == "|O":
         collect(inert_pickle.load(random_access(source), start)[0], name, contents)
         return
     try:
-        tensor = numpy_tensor(descriptor, shape, bool(fortran), source, start, source.size - start)
+        axes = reversed_axes(shape) if fortran else None
+        tensor = numpy_tensor(descriptor, shape, axes, source, start, source.size - start)
     except NotRead as reason:
         contents.leave(name or "tensor", str(reason))
         return

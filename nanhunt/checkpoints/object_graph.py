@@ -10,12 +10,19 @@ from nanhunt.checkpoints.contents import (
     COUNTER_KEYS,
     Contents,
     FlatGroups,
+    Hyperparameter,
     LossScale,
     ParameterGroup,
     joined,
 )
 from nanhunt.checkpoints.inert_pickle import Instance, as_mapping
-from nanhunt.checkpoints.pickled_tensors import NotRead, numpy_scalar, parts_of, whole_storage
+from nanhunt.checkpoints.pickled_tensors import (
+    NotRead,
+    NoValues,
+    numpy_scalar,
+    parts_of,
+    whole_storage,
+)
 from nanhunt.checkpoints.torch_file import Storage
 from nanhunt.tensors.lazy import RawTensor
 from nanhunt.tensors.sources import Damaged
@@ -31,6 +38,7 @@ _PROGRESS_HOLDERS = (
     "trainer_state",
     "extra",
 )
+_HYPERPARAMETERS = ("lr", "initial_lr", "eps", "betas", "momentum", "weight_decay")
 _CONTAINERS = (dict, list, tuple, Instance, Storage, RawTensor)
 _MALFORMED = (LookupError, ValueError, TypeError, AttributeError)
 
@@ -38,7 +46,7 @@ _MALFORMED = (LookupError, ValueError, TypeError, AttributeError)
 def collect(root: Any, prefix: str, contents: Contents, unnamed: str = "tensor") -> None:
     before = len(contents.tensors)
     try:
-        _note_counters(root, contents)
+        note_counters(root, contents)
         _Walk(contents, unnamed).visit(root, prefix, 0)
     except _MALFORMED:
         raise Damaged("is corrupt: its pickle describes an invalid tensor") from None
@@ -60,7 +68,7 @@ def number(value: Any) -> float | None:
     return None
 
 
-def _note_counters(root: Any, contents: Contents) -> None:
+def note_counters(root: Any, contents: Contents) -> None:
     top = as_mapping(root) or {}
     for holder in (top, *(as_mapping(top.get(key)) or {} for key in _PROGRESS_HOLDERS)):
         for key, value in holder.items():
@@ -82,6 +90,8 @@ class _Walk:
             self._visit(value, name, depth)
         except NotRead as reason:
             self._contents.leave(name or self._unnamed, str(reason))
+            if isinstance(reason, NoValues):
+                self._contents.without_values.add(name or self._unnamed)
 
     def _visit(self, value: Any, name: str, depth: int) -> None:
         if isinstance(value, Storage):
@@ -104,7 +114,7 @@ class _Walk:
 
     def _children(self, value: Any, name: str) -> Iterable[tuple[str, Any]]:
         if isinstance(value, dict):
-            self._note(value, name)
+            _note(value, name, self._contents)
             in_module = "_parameters" in value
             for position, (key, child) in enumerate(value.items()):
                 label = _label(key, position)
@@ -119,27 +129,47 @@ class _Walk:
             yield "", value.fields or value.state
             yield "", value.args[0] if len(value.args) == 1 else value.args
 
-    def _note(self, mapping: dict[Any, Any], name: str) -> None:
-        contents = self._contents
-        if "_growth_tracker" in mapping or "growth_tracker" in mapping:
-            scale = number(mapping.get("scale", mapping.get("_scale")))
-            if scale is not None:
-                contents.loss_scales.append(LossScale(joined(name, "scale"), scale))
-        elif (scale := number(mapping.get("cur_scale"))) is not None:
-            dynamic = mapping.get(
-                "dynamic", mapping.get("dynamic_loss_scale", "min_scale" in mapping)
-            )
-            if dynamic is True:
-                floor = number(mapping.get("min_scale")) or 0.0
-                contents.loss_scales.append(LossScale(joined(name, "cur_scale"), scale, floor))
-        if isinstance(mapping.get("param_groups"), list) and "state" in mapping:
-            groups = filter(None, map(as_mapping, mapping["param_groups"]))
-            contents.parameter_groups += [_group(group, joined(name, "state")) for group in groups]
-        if type(mapping.get("dp_world_size")) is int:
-            contents.data_parallel_ranks = mapping["dp_world_size"]
-        if isinstance(mapping.get("param_shapes"), list):
-            groups = filter(None, map(as_mapping, mapping["param_shapes"]))
-            contents.flat_groups = FlatGroups([_sizes(group) for group in groups])
+
+def note_loss_scale(mapping: dict[Any, Any], name: str, contents: Contents) -> None:
+    """If the mapping is the state of torch's, Megatron's or DeepSpeed's scaler."""
+    if "_growth_tracker" in mapping or "growth_tracker" in mapping:
+        scale = number(mapping.get("scale", mapping.get("_scale")))
+        if scale is not None:
+            contents.loss_scales.append(LossScale(joined(name, "scale"), scale))
+    elif (scale := number(mapping.get("cur_scale"))) is not None:
+        dynamic = mapping.get("dynamic", mapping.get("dynamic_loss_scale", "min_scale" in mapping))
+        if dynamic is True:
+            floor = number(mapping.get("min_scale")) or 0.0
+            contents.loss_scales.append(LossScale(joined(name, "cur_scale"), scale, floor))
+
+
+def note_group(group: dict[Any, Any], optimizer: str, label: str, contents: Contents) -> None:
+    """Note the parameter group `label` of the optimizer whose state has the name `optimizer`."""
+    keys, names = group.get("params"), group.get("param_names")
+    keys = keys if isinstance(keys, list) and all(type(k) in (int, str) for k in keys) else []
+    named = isinstance(names, list) and [type(name) for name in names] == [str] * len(keys)
+    states = [joined(optimizer, f"state.{_label(key, 0)}") for key in keys]
+    eps = number(group.get("eps"))
+    contents.parameter_groups.append(ParameterGroup(states, names if named else None, eps))
+    for key in _HYPERPARAMETERS:
+        given = group.get(key)
+        for value in map(number, given if isinstance(given, list | tuple) else [given]):
+            if value is not None:
+                name = joined(optimizer, f"param_groups.{label}.{key}")
+                contents.hyperparameters.append(Hyperparameter(name, value))
+
+
+def _note(mapping: dict[Any, Any], name: str, contents: Contents) -> None:
+    note_loss_scale(mapping, name, contents)
+    if isinstance(mapping.get("param_groups"), list):
+        for position, group in enumerate(map(as_mapping, mapping["param_groups"])):
+            if group:
+                note_group(group, name, str(position), contents)
+    if type(mapping.get("dp_world_size")) is int:
+        contents.data_parallel_ranks = mapping["dp_world_size"]
+    if isinstance(mapping.get("param_shapes"), list):
+        groups = filter(None, map(as_mapping, mapping["param_shapes"]))
+        contents.flat_groups = FlatGroups([_sizes(group) for group in groups])
 
 
 def _label(key: Any, position: int) -> str:
@@ -148,14 +178,6 @@ def _label(key: Any, position: int) -> str:
     if isinstance(key, float | bool) or (isinstance(key, int) and abs(key) < 2**64):
         return str(key)
     return str(position)
-
-
-def _group(group: dict[Any, Any], state: str) -> ParameterGroup:
-    keys, names = group.get("params"), group.get("param_names")
-    keys = keys if isinstance(keys, list) and all(type(k) in (int, str) for k in keys) else []
-    named = isinstance(names, list) and [type(name) for name in names] == [str] * len(keys)
-    states = [joined(state, _label(key, 0)) for key in keys]
-    return ParameterGroup(states, names if named else None, number(group.get("eps")))
 
 
 def _sizes(shapes: dict[Any, Any]) -> dict[str, int]:

@@ -6,6 +6,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from nanhunt.checkpoints import limits
 from nanhunt.checkpoints.archive import random_access
 from nanhunt.checkpoints.inert_pickle import Blob, Global, Instance, as_mapping
@@ -19,7 +21,7 @@ from nanhunt.tensors.lazy import (
     span,
     strides_unless_row_major,
 )
-from nanhunt.tensors.sources import Damaged, Source, memory_source
+from nanhunt.tensors.sources import Damaged, Source, memory_source, read_range
 
 _NUMPY_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 _VIEWS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_qtensor")
@@ -39,6 +41,10 @@ class NotRead(Exception):
     """A tensor that is sound, for all we know, but whose values are not to be had."""
 
 
+class NoValues(NotRead):
+    """A tensor whose values are not in the file at all."""
+
+
 def whole_storage(storage: Storage) -> RawTensor:
     return _view(storage, storage.dtype, 0, (storage.size // _size_of(storage.dtype),), (1,), {})
 
@@ -50,7 +56,7 @@ def parts_of(call: Instance) -> Parts | None:
     package, name = call.kind.module.partition(".")[0], call.kind.name
     if package == "torch" and (name.startswith("_rebuild_") or name == "_load_from_bytes"):
         return _torch_parts(call)
-    if package == "numpy" and name in ("_reconstruct", "_frombuffer"):
+    if package == "numpy" and name in ("_reconstruct", "_frombuffer", "_mareconstruct"):
         return _numpy_parts(call)
     return None
 
@@ -85,7 +91,7 @@ def _torch_parts(call: Instance) -> Parts:
         yield from zip(("_indices", "_plain_indices"), args[1][:indices], strict=False)
         yield "_values", args[1][indices]
     elif name == "_rebuild_meta_tensor_no_storage":
-        raise NotRead("it was saved from the meta device, without values")
+        raise NoValues("it was saved from the meta device, without values")
     elif name == "_load_from_bytes":
         yield "", _embedded_storage(call)
     elif name != "_rebuild_wrapper_subclass":
@@ -154,21 +160,45 @@ def _as_tensor(value: Any) -> Any:
 
 
 def _numpy_parts(call: Instance) -> Parts:
+    mask = None
     if call.name == "_frombuffer":
-        data, dtype, shape, order = call.args[:4]
-        fortran = order == "F"
+        data, dtype, shape, order, *rest = call.args
+        axes = reversed_axes(shape) if order == "F" else None
+        if order == "K" and rest and rest[0] is not None:
+            # The shape is then that of the array as it lies in memory.
+            axes = limits.whole_numbers(rest[0], "order of axes")
+            shape = [shape[axis] for axis in axes]
     else:
-        shape, dtype, fortran, data = call.state[-4:]
+        is_masked = call.name == "_mareconstruct"
+        shape, dtype, fortran, data = call.state[1:5] if is_masked else call.state[-4:]
+        axes = reversed_axes(shape) if fortran is True else None
+        mask = call.state[5] if is_masked else None
     if isinstance(data, list):  # an array of objects
         yield "", data[0] if len(data) == 1 else data
-    elif tensor := numpy_tensor(_descriptor(dtype), shape, fortran is True, *_located(data)):
+        return
+    if mask is not None and numpy_dtype(_descriptor(dtype)):
+        data = _without_masked_values(data, mask)
+    if tensor := numpy_tensor(_descriptor(dtype), shape, axes, *_located(data)):
         yield "", tensor
+
+
+def _without_masked_values(data: Any, mask: Any) -> bytes:
+    """What a masked array hides is read as zero. It is often NaN, on purpose."""
+    hidden = np.frombuffer(read_range(*_located(mask)), bool)
+    values = np.frombuffer(read_range(*_located(data)), np.uint8).copy()
+    if hidden.size:
+        values.reshape(hidden.size, -1)[hidden] = 0
+    return values.tobytes()
+
+
+def reversed_axes(shape: Any) -> Shape:
+    return tuple(reversed(range(len(shape))))
 
 
 def numpy_scalar(call: Instance) -> RawTensor | None:
     if call.name != "scalar" or not call.kind.module.startswith("numpy"):
         return None
-    return numpy_tensor(_descriptor(call.args[0]), (), False, *_located(call.args[1]))
+    return numpy_tensor(_descriptor(call.args[0]), (), None, *_located(call.args[1]))
 
 
 def _descriptor(dtype: Instance) -> str:
@@ -213,8 +243,9 @@ def numpy_dtype(descriptor: Any) -> DType | None:
 
 
 def numpy_tensor(
-    descriptor: Any, size: Any, fortran: bool, source: Source, offset: int, available: int
+    descriptor: Any, size: Any, axes: Shape | None, source: Source, offset: int, available: int
 ) -> RawTensor | None:
+    """`axes` gives each axis its place in memory, slowest first, unless that is its own order."""
     dtype = numpy_dtype(descriptor)
     if dtype is None:
         return None
@@ -223,8 +254,8 @@ def numpy_tensor(
     if needed > available:
         raise Damaged(f"is truncated: an array needs {needed:,} bytes and has {available:,}")
     strides = None
-    if fortran:
-        columns_first = row_major(shape[::-1], dtype.itemsize)[::-1]
-        strides = strides_unless_row_major(shape, columns_first, dtype.itemsize)
+    if axes:
+        stored = row_major(tuple(shape[axes.index(at)] for at in range(len(shape))), dtype.itemsize)
+        strides = strides_unless_row_major(shape, tuple(stored[at] for at in axes), dtype.itemsize)
     source = random_access(source) if strides else source
     return RawTensor("", dtype, shape, Strided(source, offset, strides, descriptor[0] == ">"))

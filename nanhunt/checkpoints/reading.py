@@ -1,5 +1,6 @@
 """Open every file of a checkpoint. One that cannot be read is noted, and the rest still are."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,7 +9,7 @@ from typing import Literal
 
 from nanhunt.checkpoints import limits, names
 from nanhunt.checkpoints.completeness import missing_parts, read_json
-from nanhunt.checkpoints.contents import Contents, Problem
+from nanhunt.checkpoints.contents import Contents, Problem, WeightSet
 from nanhunt.checkpoints.discovery import (
     CHECKPOINT_NAME,
     DISTRIBUTED,
@@ -16,13 +17,17 @@ from nanhunt.checkpoints.discovery import (
     MODEL,
     SHARD,
     Checkpoint,
+    shard_set,
 )
 from nanhunt.checkpoints.distributed import read_distributed
-from nanhunt.checkpoints.formats import NotACheckpoint, read_file
+from nanhunt.checkpoints.extras import MissingExtra
+from nanhunt.checkpoints.formats import EXPORT_SUFFIXES, read_file
 from nanhunt.checkpoints.locations import size_of, source_of
+from nanhunt.checkpoints.zip_file import NotACheckpoint
 from nanhunt.tensors.lazy import RawTensor
 from nanhunt.tensors.sources import Damaged, Unreadable, read_range
 
+_WEIGHTS = re.compile(rf"{MODEL.pattern}(\.(fp|bf|f)(16|32)(-\d+-of-\d+)?)?\.\w+")
 # Their `step` counts micro-batches or a scheduler's own calls.
 _NOT_PROGRESS = ("random_states", "rng_state", "scheduler", "sampler", "training_args")
 
@@ -41,6 +46,7 @@ def open_checkpoint(checkpoint: Checkpoint, *, verify: bool = False) -> Contents
         lenient = checkpoint.guessed and checkpoint.path.suffix != ".bin"
         with _reading(contents, "the file", [checkpoint.path], verify, lenient):
             read_file(source_of(checkpoint.path), "", contents)
+            _note_weights(checkpoint.path, "the file", "", 0, contents)
     _make_names_unique(contents.tensors)
     return contents
 
@@ -70,12 +76,24 @@ def _read_folder(checkpoint: Checkpoint, contents: Contents, verify: bool) -> No
         lenient = not CHECKPOINT_NAME.fullmatch(file.name)
         with _reading(contents, str(file.relative_to(folder)), [file], verify, lenient):
             read_file(source_of(file), prefix, contents)
+            if file.parent == folder:
+                _note_weights(file, file.name, prefix, before, contents)
             cut = len(prefix) + 1 if prefix else 0
             held[file] = {tensor.name[cut:] for tensor in contents.tensors[before:]}
             held[file] |= {p.tensor[cut:] for p in contents.problems if p.tensor}
         if file.name.startswith(_NOT_PROGRESS):
             contents.counters = counters
     contents.problems += missing_parts(checkpoint, contents, held)
+
+
+def _note_weights(file: Path, subject: str, prefix: str, first: int, contents: Contents) -> None:
+    """If a file is named as a model's weights: it must hold some, and they belong to one set."""
+    if not _WEIGHTS.fullmatch(file.name) or file.name.lower().endswith(EXPORT_SUFFIXES):
+        return
+    own = range(first, len(contents.tensors))
+    contents.weight_sets |= dict.fromkeys(own, WeightSet(shard_set(file.name), prefix))
+    if not (own or contents.problems):
+        contents.problems.append(Problem("empty", f"{subject} holds no tensors"))
 
 
 def _prefixes(folder: Path, files: list[Path]) -> dict[Path, str]:
@@ -111,7 +129,7 @@ def _reading(
     before = len(contents.tensors)
     try:
         yield
-        _check_expansion(contents.tensors[before:], files)
+        _check_expansion(contents.tensors[before:], [*files, *contents.external_files])
         for archive in contents.archives if verify else ():
             contents.checksums += (checksum._replace(subject=subject) for checksum in archive)
     except (Unreadable, OSError) as error:
@@ -119,6 +137,8 @@ def _reading(
         if isinstance(error, OSError):
             cause = f"cannot be opened: {error.strerror or error}"
             contents.problems.append(Problem("unreadable", f"{subject} {cause}"))
+        elif isinstance(error, MissingExtra):
+            contents.problems.append(Problem("unreadable", f"{subject} {error}"))
         elif isinstance(error, Damaged) and not (lenient and _may_be_joblib(files)):
             contents.problems.append(Problem("damage", f"{subject} {error}"))
         elif not (lenient and isinstance(error, NotACheckpoint)):

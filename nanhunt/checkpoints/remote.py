@@ -8,6 +8,7 @@ from nanhunt.errors import NanhuntError
 
 Answer = TypeVar("Answer")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hf"}
+_PACKAGES = {"s3": "s3fs", "gcs": "gcsfs", "hf": "huggingface-hub"}
 _PAUSES = (0.1, 0.3, 1.0, 2.0, 4.0)  # seconds between attempts
 # What changes whenever an object does, in S3, Google's store, the Hub, Azure and the rest.
 _VERSION_KEYS = ("ETag", "generation", "blob_id", "etag", "mtime", "last_modified")
@@ -22,8 +23,8 @@ class Entry(NamedTuple):
 class Store:
     """Remembers what it has listed, so that one audit sees one state of the store."""
 
-    def __init__(self, scheme: str) -> None:
-        self._files = _connect(scheme)
+    def __init__(self, scheme: str, host: str) -> None:
+        self._files = _connect(scheme, host)
         # The Hub's client opens a file for each range, and would read 5 MiB ahead in it.
         self._reading = {"cache_type": "none"} if scheme == "hf" else {}
         self._listings: dict[str, dict[str, Entry]] = {}
@@ -65,13 +66,13 @@ class Store:
         return _insist(url, request)
 
 
-def _connect(scheme: str) -> Any:
+def _connect(scheme: str, host: str) -> Any:
     extra = _EXTRAS.get(scheme)
-    remedy = f"pip install 'nanhunt[{extra}]'" if extra else "install fsspec's package for it."
+    remedy = f"run: pip install {_PACKAGES[extra]}" if extra else "install fsspec's package for it."
     try:
         import fsspec
 
-        kind = fsspec.get_filesystem_class(scheme)
+        fsspec.get_filesystem_class(scheme)
     except ImportError:
         raise NanhuntError(f"To read {scheme}://, {remedy}") from None
     except ValueError:
@@ -82,7 +83,9 @@ def _connect(scheme: str) -> Any:
     if extra == "s3":  # botocore's and s3fs's retries would multiply with ours, into minutes
         configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         options["config_kwargs"] = {"retries": {"total_max_attempts": 1}} | configured
-    files = _insist(f"{scheme}://", lambda: kind(**options))
+    # The Hub's first word is an owner, and no place to connect to.
+    url = f"{scheme}://{'' if scheme == 'hf' else host}"
+    files = _insist(url, lambda: fsspec.url_to_fs(url, **options)[0])
     if extra == "s3":
         files.retries = 1
     return files

@@ -25,6 +25,8 @@ from nanhunt.cli.verify import verify
 from nanhunt.errors import NanhuntError
 from nanhunt.sandbox.scratch import remove_abandoned
 
+_BEYOND_THE_GATE = ("jinja2", "markupsafe", "pandas", "plotille", "plotly", "safetensors", "torch")
+
 app = typer.Typer(
     help="Find out when, where and why a PyTorch run went to NaN.",
     no_args_is_help=True,
@@ -90,7 +92,12 @@ def main() -> None:
 
         # Python's own status for an uncaught error is 1, which here means a finding.
         message = str(error)
-        if not isinstance(error, NanhuntError | OSError):
+        if isinstance(error, ModuleNotFoundError) and error.name in _BEYOND_THE_GATE:
+            message = (
+                f"this needs {error.name}, which the light install for `audit` and `diff` leaves "
+                "out. For all of nanhunt, run `pip install .` in its folder."
+            )
+        elif not isinstance(error, NanhuntError | OSError):
             if os.environ.get("NANHUNT_DEBUG"):
                 raise
             message = f"unexpected {error!r}. Run again with NANHUNT_DEBUG=1 to see where."

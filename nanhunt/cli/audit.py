@@ -27,7 +27,10 @@ def audit(
         str | None, Option(metavar="error|warning", help="What fails the audit. [default: error]")
     ] = None,
     target_dtype: Annotated[
-        str | None, Option(metavar="DTYPE", help="Check that the model fits it, say float16.")
+        str | None, Option(metavar="DTYPE", help="Check that the model fits fp16, bf16 or fp8.")
+    ] = None,
+    baseline: Annotated[
+        str | None, Option(metavar="PATH", help="Find what each has lost against this base model.")
     ] = None,
     ignore: Annotated[
         list[str] | None,
@@ -91,6 +94,7 @@ def audit(
                 bisect=bisect,
                 manifest=manifest,
                 cache=locate(cache) if cache else None,
+                baseline=locate(baseline) if baseline else None,
                 group=group,
                 show=show,
             )

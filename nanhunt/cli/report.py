@@ -74,11 +74,12 @@ def _of_log(source: str, columns: list[str] | None, logged_run: str | None) -> W
 
 def _holds_checkpoints(path: Path) -> bool:
     from nanhunt.checkpoints.discovery import CHECKPOINT_NAME, INDEX, search
+    from nanhunt.checkpoints.formats import SHARED_SUFFIXES
 
     if path.is_dir():
         return bool(search([path]).checkpoints)
     named = CHECKPOINT_NAME.fullmatch(path.name) or INDEX.fullmatch(path.name)
-    return path.is_file() and bool(named or path.suffix in (".bin", ".pkl", ".tar"))
+    return path.is_file() and bool(named or path.suffix in SHARED_SUFFIXES)
 
 
 def _of_checkpoints(path: Path) -> Written:

@@ -16,7 +16,7 @@ def check_table_path(path: Path) -> None:
     if suffix not in (".csv", ".parquet"):
         raise NanhuntError(f"{path} names no table format. End it in .csv or .parquet.")
     if suffix == ".parquet" and not importlib.util.find_spec("pyarrow"):
-        raise NanhuntError(f"Writing {path} needs pyarrow: pip install 'nanhunt[parquet]'")
+        raise NanhuntError(f"Writing {path} needs pyarrow: pip install pyarrow")
 
 
 def table_bytes(table: "pandas.DataFrame", path: Path) -> bytes:

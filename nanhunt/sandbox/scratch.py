@@ -1,6 +1,5 @@
 """Scratch folders that do not outlive their owner for long, however it ends."""
 
-import fcntl
 import os
 import shutil
 import signal
@@ -8,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 _PREFIX = "nanhunt-"
 # It gets this name once it is locked, so that a sweep never finds it free too early.
@@ -24,7 +24,7 @@ def scratch_folder(place: str | None = None) -> Iterator[Path]:
         with open(folder / "lock", "w") as lock:
             try:
                 with suppress(OSError):
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    _lock(lock)
                     os.rename(lock.name, folder / _LOCK)
                 yield folder
             finally:
@@ -47,9 +47,9 @@ def short_way_to(folder: Path) -> Iterator[Path]:
 def remove_abandoned(place: str | None = None) -> None:
     """Remove this user's scratch folders in `place`, or else in TMPDIR, whose owner was killed."""
     for path in Path(place or tempfile.gettempdir()).glob(f"{_PREFIX}*/{_LOCK}"):
-        with suppress(OSError), path.open("r+") as lock:
+        with suppress(OSError, ImportError), path.open("r+") as lock:
+            _lock(lock)
             if path.parent.lstat().st_uid == os.getuid() and not path.parent.is_symlink():
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 remove(path.parent)
 
 
@@ -61,6 +61,13 @@ def remove(folder: Path) -> None:
                 with suppress(OSError):
                     os.chmod(path, 0o700)
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def _lock(file: IO[str]) -> None:
+    # Only now: an audit looks for abandoned folders too, and runs on Windows, which lacks this.
+    import fcntl
+
+    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 @contextmanager

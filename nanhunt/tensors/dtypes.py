@@ -28,7 +28,7 @@ class DType:
         return self.part or self
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _named, (self.name,)  # they are compared by identity, also after a trip to a rank
+        return named, (self.name,)  # they are compared by identity, also after a trip to a rank
 
 
 FLOAT16 = DType("float16", 2, "float", "<f2", 65504.0)
@@ -44,6 +44,7 @@ _FLOAT8 = {
     "float8_e4m3fnuz": (4, 8, (0x80,), None),
     "float8_e5m2fnuz": (5, 16, (0x80,), None),
 }
+_GGUF = "gguf_"
 _PACKED_BYTES = "float4_e2m1fn_x2 float6_e2m3 float6_e3m2 quint4x2 quint2x4 bits1x8 bits2x4 bits4x2"
 
 DTYPES = {
@@ -75,8 +76,26 @@ DTYPES = {
 }
 
 
-def _named(name: str) -> DType:
-    return DTYPES[name]
+@cache
+def dequantised(block_type: str) -> DType:
+    """A GGUF type of quantised blocks, whose values are read as float32."""
+    return DType(f"{_GGUF}{block_type.lower()}", 4, "float", "<f4", FLOAT32.largest)
+
+
+def named(name: str) -> DType:
+    return dequantised(name.removeprefix(_GGUF).upper()) if name.startswith(_GGUF) else DTYPES[name]
+
+
+def epsilon_of(dtype: DType) -> float:
+    """The gap above 1 in a floating-point dtype, which is twice its largest rounding error."""
+    if dtype.name in _FLOAT8:
+        return 2.0 ** (_FLOAT8[dtype.name][0] - 7)
+    return float(np.finfo(dtype.numpy).eps) if dtype.numpy else 2.0**-7
+
+
+def smallest_of(dtype: DType) -> float:
+    """The least positive value of a floating-point dtype: the one whose bits are 1."""
+    return float(decode(np.array([1], f"<u{dtype.itemsize}").view(np.uint8), dtype)[0])
 
 
 def decode(raw: Array, dtype: DType) -> Array:

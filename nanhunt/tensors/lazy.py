@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Protocol
 
 import numpy as np
 
@@ -114,7 +114,23 @@ class RawTensor:
             yield slab.reshape(-1).view(np.uint8)
 
 
-def in_step(a: RawTensor, b: RawTensor) -> Iterator[tuple[Array, Array]]:
+class HasValues(Protocol):
+    def values(self) -> Iterator[Array]:
+        """In row-major order. A piece may overwrite the one before."""
+
+
+def in_rows(pieces: Iterable[Array], width: int) -> Iterator[Array]:
+    """Flat values as matrices of whole rows."""
+    rest = None
+    for piece in pieces:
+        values = piece if rest is None else np.concatenate([rest, piece])
+        whole = values.size - values.size % width
+        if whole:
+            yield values[:whole].reshape(-1, width)
+        rest = values[whole:].copy() if whole < values.size else None
+
+
+def in_step(a: HasValues, b: HasValues) -> Iterator[tuple[Array, Array]]:
     """The values of two tensors of one shape, piece by piece, whatever their dtypes."""
     others, rest = b.values(), np.empty(0)
     for values in a.values():

@@ -1,6 +1,8 @@
 """Where a tensor's bytes lie. Everything reads through `Source.open`, by offset."""
 
 import io
+import zipfile
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,10 +26,11 @@ class Source:
     size: int
     sequential: bool = False  # compressed: seeking back starts again from the first byte
     remote: tuple[RangedFile, int] | None = None  # the file that it lies in, and from which byte
+    path: Path | None = None  # if it is a whole file
 
 
 def file_source(path: Path) -> Source:
-    return Source(lambda: path.open("rb", buffering=0), path.stat().st_size)
+    return Source(lambda: path.open("rb", buffering=0), path.stat().st_size, path=path)
 
 
 def memory_source(data: bytes) -> Source:
@@ -35,12 +38,17 @@ def memory_source(data: bytes) -> Source:
 
 
 def read_into(stream: Any, offset: int, buffer: memoryview) -> None:
-    stream.seek(offset)
-    while buffer.nbytes:
-        got = stream.readinto(buffer)
-        if not got:
-            raise Damaged("is truncated: its data ends early")
-        buffer = buffer[got:]
+    try:
+        stream.seek(offset)
+        while buffer.nbytes:
+            got = stream.readinto(buffer)
+            if not got:
+                raise EOFError
+            buffer = buffer[got:]
+    except EOFError:
+        raise Damaged("is truncated: its data ends early") from None
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise Damaged(f"has corrupt compressed data: {error}") from None
 
 
 def read_range(source: Source, offset: int, length: int) -> bytes:

@@ -1,11 +1,13 @@
 """Small models and series, and the oracle that every figure is held against."""
 
+import json
 import math
 from pathlib import Path
 
 import fsspec
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 from nanhunt import audit_checkpoints
@@ -20,6 +22,39 @@ def weights(seed=0, **extra):
     return {
         name: torch.randn(shape, generator=generator) * 0.1 for name, shape in shapes.items()
     } | extra
+
+
+MATRIX = "model.layers.1.mlp.down_proj.weight"
+
+
+def language_model(tuned=0, width=32):
+    """The state of a tiny one, after so many rounds of training."""
+    shapes = {"model.embed_tokens.weight": (96, width)}
+    for layer in (f"model.layers.{n}" for n in range(3)):
+        shapes[f"{layer}.input_layernorm.weight"] = (width,)
+        shapes[f"{layer}.mlp.up_proj.weight"] = (2 * width, width)
+        shapes[f"{layer}.mlp.down_proj.weight"] = (width, 2 * width)
+    shapes |= {"model.norm.weight": (width,), "lm_head.weight": (96, width)}
+    state = {name: torch.full(shape, float(len(shape) == 1)) for name, shape in shapes.items()}
+    for seed in range(tuned + 1):
+        generator = torch.Generator().manual_seed(seed)
+        for tensor in state.values():
+            tensor += torch.randn(tensor.shape, generator=generator) * (0.001 if seed else 0.02)
+    return state
+
+
+def release(folder, state, shards=1):
+    """A folder as `save_pretrained` writes it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    names = [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)]
+    names = names if shards > 1 else ["model.safetensors"]
+    files = {key: names[n * shards // len(state)] for n, key in enumerate(state)}
+    for name in names:
+        save_file({key: state[key] for key in state if files[key] == name}, folder / name)
+    if shards > 1:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
 
 
 def save(path, value, **options):

@@ -2,11 +2,13 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pandas
 import pytest
 import torch
 
+import nanhunt as nanhunt_package
 from nanhunt import NanhuntError, audit_checkpoints
 from tests.audit.helpers import NAN, found, save, save_series, weights
 from tests.support import nanhunt
@@ -82,7 +84,7 @@ def test_verify_trusts_only_what_was_verified(run, cache):
     "spoil",
     [
         lambda data: data[: len(data) // 2],
-        lambda data: data.replace(b'"nanhunt_cache": 1', b'"nanhunt_cache": 2'),
+        lambda data: data.replace(b'"nanhunt_cache": 2', b'"nanhunt_cache": 1'),
         lambda data: data.replace(b",0,0,0,null,null]", b",1,0,0,0,null]"),
         lambda data: b"\xff\0[",
     ],
@@ -93,6 +95,16 @@ def test_a_spoilt_entry_is_read_again_and_replaced(run, cache, spoil):
     entry.write_bytes(spoil(entry.read_bytes()))
     results = [audit_checkpoints(run, cache=cache) for _ in range(2)]
     assert results == [fresh, fresh] and [one.cached for one in results] == [2, 3]
+
+
+def test_what_other_code_concluded_is_not_served(run, cache, tmp_path):
+    changed = shutil.copytree(Path(nanhunt_package.__file__).parent, tmp_path / "changed/nanhunt")
+    with (changed / "audit/masks.py").open("a") as file:
+        file.write("# Another rule.\n")
+    words = ["audit", "run", "--cache", cache]
+    paths = ["", "", str(changed.parent)]
+    said = [nanhunt(tmp_path, *words, PYTHONPATH=path).stderr for path in paths]
+    assert ["not read again" in each for each in said] == [False, True, False]
 
 
 def test_what_cannot_be_cached_is_refused(run, cache):

@@ -39,7 +39,7 @@ def test_the_storys_report(story):
     text = nanhunt(story, "audit", "ckpts").stdout
     assert text.startswith("Failed. The first bad checkpoint is ckpts/step_40.pt.")
     assert "the momentum grew 83 times" in text and "Moved first: body.2" in text
-    assert "\n  nanhunt hunt --checkpoints ckpts -- COMMAND\n" in text
+    assert "\n    nanhunt hunt --checkpoints ckpts -- COMMAND\n" in text
     assert max(map(len, text.splitlines())) <= 80 and "\x1b" not in text
 
 
@@ -91,7 +91,7 @@ def test_names_stay_text_in_every_output(tmp_path):
     assert annotation.startswith("::error file=my $run/a%2Cb.pt,title=nanhunt nan::")
     assert "%0A::error::forged" in annotation and "\x1b" not in process.stdout
     assert resume == f"::{pause.removeprefix('::stop-commands::')}::"
-    assert "  nanhunt hunt --checkpoints 'my $run' -- COMMAND" in report
+    assert "    nanhunt diff SOURCE 'my $run/a,b.pt'" in report
     row = (tmp_path / "s.md").read_text().splitlines()[6]
     assert row.count("|") == 6 and not set("<`[") & set(row)
     suite = ElementTree.parse(tmp_path / "out/j.xml").find("testsuite")

@@ -346,7 +346,7 @@ def test_what_lies_beside_checkpoints(tmp_path):
     os.mkfifo(tmp_path / "pipe.pt")
     shutil.make_archive(tmp_path / "code", "zip", tmp_path, "train.bin")
     assert (order(tmp_path), found(tmp_path)) == (["step_1.pt"], [])
-    (tmp_path / "export.gguf").write_bytes(b"GGUF")
+    (tmp_path / "export.tflite").write_bytes(b"TFL3")
     assert found(tmp_path) == [("unread", "warning", None)]
 
 

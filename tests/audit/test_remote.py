@@ -4,8 +4,10 @@ import json
 import pickle
 from collections import Counter
 
+import fsspec
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save as safetensors_bytes
@@ -14,7 +16,7 @@ from nanhunt import NanhuntError, audit_checkpoints
 from nanhunt.checkpoints.locations import Url
 from nanhunt.tensors.ranged import RangedFile
 from nanhunt.tensors.sources import read_into
-from tests.audit.helpers import NAN, save_series, weights
+from tests.audit.helpers import NAN, save, save_series, weights
 from tests.audit.s3_server import S3Server
 from tests.support import answer, nanhunt
 
@@ -137,7 +139,7 @@ def test_bad_urls(url, cause):
 def test_a_missing_extra_is_named(s3, tmp_path):
     code = "import sys; sys.modules['s3fs'] = None; from nanhunt.cli import main; main()"
     process = s3.run(tmp_path, "python", "-c", code, "audit", "s3://runs")
-    assert process.stderr == "nanhunt: To read s3://, pip install 'nanhunt[s3]'\n"
+    assert process.stderr == "nanhunt: To read s3://, run: pip install s3fs\n"
 
 
 def test_a_second_audit_in_one_process_sees_what_was_added():
@@ -177,3 +179,24 @@ def test_any_reads_of_a_ranged_file_give_its_bytes(reads, held_start, held_stop)
             read_into(stream, position, memoryview(buffer := bytearray(len(expected))))
             assert buffer == expected
             position += len(expected)
+
+
+def test_a_store_gets_the_host_of_its_url(tmp_path):
+    class Hosted(MemoryFileSystem):
+        protocol, store, pseudo_dirs = "hosted", {}, [""]
+
+        def __init__(self, host, **options):
+            super().__init__(**options)
+            assert host == "files.test:21"
+
+        @staticmethod
+        def _get_kwargs_from_urls(url):
+            return {"host": url.split("/")[2]}
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return "/" + path.removeprefix("hosted://files.test:21").strip("/")
+
+    fsspec.register_implementation("hosted", Hosted, clobber=True)
+    Hosted("files.test:21").pipe("/run/a.pt", save(tmp_path / "a.pt", weights()).read_bytes())
+    assert audit_checkpoints("hosted://files.test:21/run").checkpoints[0].tensors == 4

@@ -23,7 +23,7 @@ def spoiled(tensor, value):
 HEALTHY = {
     "attn.bias": causal(-INF),
     "block.xyz": causal(-INF).half(),
-    "block.weight": causal(-INF),
+    "attn.attn_bias": causal(-INF).tril(3),
     "block.blocked": causal(-1e9),
     "block.lowest": causal(torch.finfo(torch.float32).min),
     "block.half": causal(-65504.0).half(),

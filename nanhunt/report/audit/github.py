@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import TextIO
 
 from nanhunt.audit import AuditResult
-from nanhunt.report.audit.text import by_checkpoint, shortened, verdict
+from nanhunt.report.audit.text import by_checkpoint, condensed, shortened, verdict
 from nanhunt.report.terminal import notice, printable
 
 _MOST_ANNOTATIONS = 10  # of each severity; GitHub shows no more for a step
@@ -30,7 +30,7 @@ def commands_paused() -> Iterator[None]:
 def annotate(result: AuditResult, stream: TextIO = sys.stdout) -> None:
     for severity in ("error", "warning"):
         own = [found for found in by_checkpoint(result).values() if found[0].severity == severity]
-        for first, *rest in own[:_MOST_ANNOTATIONS]:
+        for first, *rest in map(condensed, own[:_MOST_ANNOTATIONS]):
             file = re.sub("[:,]", _percent, _data(str(first.checkpoint)))
             more = f" (and {len(rest):,} more)" if rest else ""
             message = _data(f"{first.checkpoint}: {shortened(first.message)}{more}")
@@ -41,12 +41,12 @@ def write_job_summary(result: AuditResult) -> None:
     path = os.environ.get("GITHUB_STEP_SUMMARY")
     if not path:
         return
-    lines = ["### nanhunt audit", "", _markdown(verdict(result)), ""]
+    lines = ["### nanhunt audit", "", _markdown(" ".join([verdict(result), *result.notes])), ""]
     flagged = list(by_checkpoint(result).values())
     if flagged:
         lines += ["| checkpoint | status | findings | rule | worst |", "|---|---|--:|---|---|"]
     for found in flagged[:_MOST_ROWS]:
-        worst = found[0]
+        worst = condensed(found)[0]
         cells = (worst.checkpoint, worst.severity, len(found), worst.rule, shortened(worst.message))
         lines.append(f"| {' | '.join(_markdown(str(cell)) for cell in cells)} |")
     if len(flagged) > _MOST_ROWS:

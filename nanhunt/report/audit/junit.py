@@ -4,7 +4,7 @@ import re
 from xml.etree import ElementTree
 
 from nanhunt.audit import AuditResult
-from nanhunt.report.audit.text import by_checkpoint
+from nanhunt.report.audit.text import by_checkpoint, condensed
 from nanhunt.report.terminal import printable
 
 _MOST_LINES = 100
@@ -26,7 +26,7 @@ def junit_xml(result: AuditResult, fail_on: str) -> bytes:
             lines.append(f"and {len(own) - _MOST_LINES:,} more")
         if own[0].severity in ("error", fail_on):
             detail = ElementTree.SubElement(
-                case, "failure", type=own[0].rule, message=_text(own[0].message)
+                case, "failure", type=own[0].rule, message=_text(condensed(own)[0].message)
             )
         else:
             detail = ElementTree.SubElement(case, "system-out")

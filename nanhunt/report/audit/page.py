@@ -1,17 +1,15 @@
 """The page for a series of checkpoints, with the curves of the log beside them if there is one."""
 
-import shlex
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nanhunt.audit import AuditedCheckpoint, AuditResult, Finding
-from nanhunt.audit.main_series import folder_of, is_numeric, main_series
+from nanhunt.audit.main_series import folder_of, is_numeric, is_of_training, main_series
 from nanhunt.audit.nearby_log import Narrowing
-from nanhunt.checkpoints.locations import Url
 from nanhunt.model.series import Curve
 from nanhunt.report.audit import text as audit_words
+from nanhunt.report.audit.advice import next_steps
 from nanhunt.report.audit.onset import narrowing
 from nanhunt.report.html.charts import Mark, Panel
 from nanhunt.report.html.content import Content, Grid, answers
@@ -33,8 +31,10 @@ def audit_page(result: AuditResult, narrowed: Narrowing | None) -> bytes:
     log = narrowed.timeline if narrowed else None
     series, findings = main_series(result), audit_words.by_checkpoint(result)
     folder = folder_of(series)
-    first = findings.get(result.first_bad, []) if result.first_bad else []
-    worst = next((finding for finding in first if finding.tensor), first[0] if first else None)
+    first = audit_words.condensed(findings.get(result.first_bad, []) if result.first_bad else [])
+    # The growth of all the momentum names no place.
+    worst = next((f for f in first if f.tensor or f.rule != "growth"), first[0] if first else None)
+    needs_a_replay = is_numeric(result) and is_of_training(result)
     where = f"In {worst.checkpoint}, {audit_words.shortened(worst.message)}." if worst else None
     content = Content(
         f"checkpoints in {folder}",
@@ -43,11 +43,8 @@ def audit_page(result: AuditResult, narrowed: Narrowing | None) -> bytes:
         answers(
             ("When", narrowing(result, narrowed) if narrowed else _between(result, series)),
             ("Where", where),
-            (
-                "Why",
-                "Checkpoints cannot tell: that takes a replay." if is_numeric(result) else None,
-            ),
-            next_step=_next_step(result, folder, narrowed),
+            ("Why", "Checkpoints cannot tell: that takes a replay." if needs_a_replay else None),
+            next_step=_next_step(result, narrowed),
         ),
     )
     _add_charts(content, result, series, log)
@@ -63,6 +60,8 @@ def audit_page(result: AuditResult, narrowed: Narrowing | None) -> bytes:
     tones = [_TONES[one.status] for one in result.checkpoints[-_MOST_CHECKPOINTS:]]
     content.add("Checkpoints", Grid(columns, rows, tones))
     _add_findings(content, [f for each in findings.values() for f in each[:_MOST_OF_ONE]], result)
+    if result.notes:
+        content.add("Notes", *result.notes)
     if log:
         content.add("The log", provenance(log), *log.log.notes)
     return render(content)
@@ -78,18 +77,13 @@ def _between(result: AuditResult, series: list[AuditedCheckpoint]) -> str | None
     return f"By step {bad}." if good is None else f"After step {good}, and by step {bad}."
 
 
-def _next_step(result: AuditResult, folder: Path, log: Narrowing | None) -> tuple[str, str] | None:
-    if result.first_bad is None:
+def _next_step(result: AuditResult, log: Narrowing | None) -> tuple[str, str] | None:
+    if not (steps := next_steps(result)):
         return None
     start = log.last_before if log and log.came_too_late else result.last_healthy
-    resume = f"Resume from {start}. " if start else ""
-    word = shlex.quote(f"./{folder}" if str(folder).startswith("-") else str(folder))
-    if not is_numeric(result):
-        return f"{resume}To check the files in full:", f"nanhunt audit --verify {word}"
-    if isinstance(folder, Url):
-        resume, word = f"{resume}Copy the checkpoints to a local DIR. ", "DIR"
-    advice = f"{resume}To find the cause, with your training command in place of COMMAND:"
-    return advice, f"nanhunt hunt --checkpoints {word} -- COMMAND"
+    can_resume = start and is_of_training(result) and is_numeric(result)
+    resume = f"Resume from {start}. " if can_resume else ""
+    return resume + steps[0].advice, steps[0].command or ""
 
 
 def _add_charts(

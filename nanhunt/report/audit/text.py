@@ -2,24 +2,23 @@
 
 import itertools
 import os
-import shlex
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from nanhunt.audit import AuditedCheckpoint, AuditResult, Finding
-from nanhunt.audit.engine import bracket
-from nanhunt.audit.main_series import NUMERIC_RULES, is_numeric
-from nanhunt.audit.parameters import bare
-from nanhunt.audit.settings import RULES
-from nanhunt.checkpoints.locations import Url, common_folder
+from nanhunt.audit.bracket import bracket
+from nanhunt.audit.parameters import layer_of
+from nanhunt.audit.settings import NUMERIC_RULES, RULES
+from nanhunt.report.audit.advice import next_steps
 from nanhunt.report.terminal import Page
-from nanhunt.units import count
+from nanhunt.units import count, listing
 
 _STYLES = {"ok": "", "warning": "yellow", "error": "red"}
 _MOST_ROWS, _MOST_FINDINGS, _MOST_LAYERS, _MOST_SERIES = 7, 4, 4, 3
-_LONGEST_MESSAGE = 220
+_LONGEST_MESSAGE, _MOST_NOTES = 220, 3
 
 
 def audit_json(result: AuditResult) -> dict[str, Any]:
@@ -52,6 +51,8 @@ def audit_json(result: AuditResult) -> dict[str, Any]:
         ],
         "ignored": result.ignored,
         "skipped": result.skipped,
+        "unread": result.unread,
+        "notes": result.notes,
     }
 
 
@@ -84,11 +85,20 @@ def verdict(result: AuditResult) -> str:
     errors = sum(finding.severity == "error" for finding in result.findings)
     if errors:
         return f"Failed, with {count(errors, 'error')}."
-    tensors = count(sum(one.tensors for one in result.checkpoints), "tensor")
-    if not result.findings:
-        return f"Passed. Nothing is wrong in {total} ({tensors})."
+    scope = f"{total} ({count(sum(one.tensors for one in result.checkpoints), 'tensor')})"
     warnings = count(len(result.findings), "warning")
-    return f"{'Passed, with' if result.ok else 'Failed on'} {warnings} in {total} ({tensors})."
+    if not result.ok:
+        return f"Failed on {warnings} in {scope}."
+    left = [count(result.unread, "part")] if result.unread else []
+    left += [count(result.skipped, "checkpoint")] if result.skipped else []
+    if left:
+        beside = f", with {warnings}" if result.findings else ""
+        return f"Passed as far as it was read{beside}: {scope}. Not read: {' and '.join(left)}."
+    if result.findings:
+        return f"Passed, with {warnings} in {scope}."
+    if result.ignored:
+        return f"Passed, with {count(result.ignored, 'finding')} ignored, in {scope}."
+    return f"Passed. Nothing is wrong in {scope}."
 
 
 def print_audit(result: AuditResult, *, next_command: bool = True, remark: str = "") -> None:
@@ -114,17 +124,35 @@ def print_audit(result: AuditResult, *, next_command: bool = True, remark: str =
         _print_findings(page, path, findings[path], _MOST_FINDINGS // len(shown[:2]))
     _print_notes(page, result, [group for group in groups if group is not series])
     if next_command and not result.ok:
-        _print_next(page, result, series)
+        _print_next(page, result)
 
 
-def _first_layers(findings: Sequence[Finding]) -> str:
+def _layers(findings: Sequence[Finding]) -> list[str]:
     named = (f for f in findings if f.tensor and f.rule in NUMERIC_RULES and f.rule != "loss-scale")
-    tensors = (finding.parameter or bare(finding.tensor or "") for finding in named)
-    layers = list(
-        dict.fromkeys(name.removesuffix(".weight").removesuffix(".bias") for name in tensors)
+    return list(dict.fromkeys(layer_of(f.parameter or f.tensor or "") for f in named))
+
+
+def condensed(findings: list[Finding]) -> list[Finding]:
+    """One checkpoint's findings, with one in place of many layers that are all NaN or Inf.
+
+    They went together, and naming the first would accuse it of no more than its place in a list.
+    """
+    spoiled = [finding for finding in findings if finding.rule in ("nan", "inf")]
+    if len(layers := _layers(spoiled)) <= _MOST_LAYERS:
+        return findings
+    kinds = " or ".join(dict.fromkeys({"nan": "NaN", "inf": "Inf"}[f.rule] for f in spoiled))
+    text = (
+        f"{len({finding.tensor for finding in spoiled}):,} tensors of {len(layers):,} layers hold "
+        f"{kinds}, so this checkpoint cannot tell where that began"
     )
-    rest = f" and {len(layers) - _MOST_LAYERS:,} more" if len(layers) > _MOST_LAYERS else ""
-    return shortened(", ".join(layers[:_MOST_LAYERS])) + rest
+    together = replace(spoiled[0], tensor=None, parameter=None, message=text)
+    return [together, *(finding for finding in findings if finding.rule not in ("nan", "inf"))]
+
+
+def _first_layers(findings: list[Finding]) -> str:
+    if not findings or len(condensed(findings)) < len(findings):
+        return ""
+    return shortened(listing(_layers(findings), _MOST_LAYERS))
 
 
 def _print_series(
@@ -155,7 +183,8 @@ def _print_series(
 
 
 def _print_findings(page: Page, path: Path, findings: list[Finding], most: int) -> None:
-    rest = f", {most} of {len(findings):,} findings" if len(findings) > most else ""
+    total, findings = len(findings), condensed(findings)
+    rest = f", {min(most, len(findings))} of {total:,} findings" if total > most else ""
     page.heading(f"{path}{rest}")
     # One of each rule before a second of any.
     firsts = {finding.rule: finding for finding in reversed(findings)}
@@ -177,34 +206,20 @@ def _print_notes(page: Page, result: AuditResult, others: list[list[AuditedCheck
         notes.append(f"Bisection left {count(result.skipped, 'checkpoint')} unread.")
     if result.ignored:
         notes.append(f"Your settings ignored {count(result.ignored, 'finding')}.")
+    # The note on a target dtype is the last, and is always shown.
+    notes += map(shortened, result.notes[-_MOST_NOTES:])
     if notes:
         page.say()
         page.say(" ".join(notes))
 
 
-def _print_next(page: Page, result: AuditResult, series: list[AuditedCheckpoint]) -> None:
-    if is_numeric(result):
-        paths = [one.path for one in series]
-        folder = common_folder(paths) if len(paths) > 1 else paths[0].parent
-        if isinstance(folder, Url):  # a hunt can neither hide nor protect what is in a store
-            page.heading(
-                "Next, copy them to a local DIR, and have COMMAND load and save only there:"
-            )
-            page.verbatim("nanhunt hunt --checkpoints DIR -- COMMAND")
-            return
-        page.heading("Next, with your training command in place of COMMAND:")
-        page.verbatim(f"nanhunt hunt --checkpoints {_word(str(folder))} -- COMMAND")
-        page.say("Or, if the run was recorded:")
-        page.verbatim("nanhunt replay")
-        return
-    healthy = [one.path for one in series if one.status == "ok"]
-    if result.first_bad and healthy:
-        page.heading("Next, resume from the newest checkpoint that passes. To check it in full:")
-        page.verbatim(f"nanhunt audit --verify {_word(str(healthy[-1]))}")
-    else:
+def _print_next(page: Page, result: AuditResult) -> None:
+    if not (steps := next_steps(result)):
         page.say()
         page.say("Add --json to list every finding.")
-
-
-def _word(path: str) -> str:
-    return shlex.quote(f"./{path}" if path.startswith("-") else path)
+        return
+    page.heading("Next")
+    for advice, command in steps:
+        page.say(advice, indent=2)
+        if command:
+            page.verbatim(command, "bold", indent=4)

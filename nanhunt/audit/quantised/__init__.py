@@ -1,0 +1,1 @@
+"""Quantised weights, whose codes mean something only together with their scales."""
