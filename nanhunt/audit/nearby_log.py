@@ -5,12 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nanhunt.audit.main_series import folder_of, is_numeric, main_series
 from nanhunt.audit.result import AuditResult
 from nanhunt.audit.settings import NUMERIC_RULES
 from nanhunt.errors import NanhuntError
-from nanhunt.timeline.result import Onset, Timeline
+
+if TYPE_CHECKING:
+    from nanhunt.timeline.result import Onset, Timeline
 
 _MOST_LOGS = 8
 _LARGEST_LOG = 2**26
@@ -18,8 +21,8 @@ _LARGEST_LOG = 2**26
 
 @dataclass(frozen=True)
 class Narrowing:
-    timeline: Timeline
-    onset: Onset
+    timeline: "Timeline"
+    onset: "Onset"
     # The last checkpoint without an error from before the onset.
     last_before: Path | None
     # Whether the one that passes for the last healthy checkpoint may hold the trouble.
@@ -44,7 +47,7 @@ def narrow_by_log(result: AuditResult) -> Narrowing | None:
     return Narrowing(timeline, onset, earlier[-1] if earlier else None, too_late)
 
 
-def _log_beside(folder: Path, sound_steps: Sequence[int], broken_step: int) -> Timeline | None:
+def _log_beside(folder: Path, sound_steps: Sequence[int], broken_step: int) -> "Timeline | None":
     """The most precise log that tells the checkpoints' story: any other may be another run's.
 
     `sound_steps` are those of the checkpoints with no error, before the first that has one.
@@ -75,7 +78,7 @@ def _log_beside(folder: Path, sound_steps: Sequence[int], broken_step: int) -> T
     return None
 
 
-def _fits(found: Timeline, sound_steps: Sequence[int], broken_step: int) -> bool:
+def _fits(found: "Timeline", sound_steps: Sequence[int], broken_step: int) -> bool:
     if found.onset is None or found.log.unit != "step":
         return False
     # Scripts differ by one on whether a step is counted before its update or after.

@@ -2,8 +2,8 @@
 
 The scan makes thousands of short NumPy calls a second. Threads hand the interpreter's lock over
 at each one, which on a virtual machine can cost more than a second core gains. So workers are
-forked where that is safe, and are threads elsewhere. A `multiprocessing` pool would have to
-pickle each job, and the jobs hold open files and memory maps.
+forked where that is safe, and are threads elsewhere. `ProcessPoolExecutor` takes longer to
+start, which doubles the time for a series of small checkpoints.
 """
 
 import os
