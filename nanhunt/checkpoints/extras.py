@@ -15,5 +15,5 @@ def require(package: str, extra: str) -> Any:
         return importlib.import_module(package)
     except ImportError:
         raise MissingExtra(
-            f"needs nanhunt's `{extra}` extra to be read. Run: pip install {package}"
+            f"needs nanhunt's `{extra}` extra to be read. Run `pip install {package}`"
         ) from None

@@ -50,7 +50,8 @@ def next_steps(result: AuditResult) -> list[Step]:
 def _for_a_release(result: AuditResult, path: Path) -> list[Step]:
     own = [finding for finding in result.findings if finding.checkpoint == path]
     rules = {f.rule for f in own if f.severity == "error"} or {f.rule for f in own}
-    if rules <= _FOR_A_RELEASE.keys():
+    # A scale that was never set is also too large, or NaN.
+    if "quantisation" in rules or rules <= _FOR_A_RELEASE.keys():
         remedies = dict.fromkeys(text for rule, text in _FOR_A_RELEASE.items() if rule in rules)
         return [Step(f"Do not publish it. {' '.join(remedies)}")]
     source = Step(
