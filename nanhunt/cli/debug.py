@@ -4,7 +4,13 @@ from typing import Annotated
 
 import typer
 
-from nanhunt.cli.options import AllowConnect, AllowNetwork, AllowWrite, sandbox_for
+from nanhunt.cli.options import (
+    AllowConnect,
+    AllowNetwork,
+    AllowWrite,
+    open_session,
+    showing_progress,
+)
 from nanhunt.errors import NanhuntError
 
 
@@ -22,21 +28,22 @@ def debug(
     """Open a debugger in your own code, at the op that went wrong."""
     from nanhunt.fix import debug as engine
     from nanhunt.replay.engine import Replay
+    from nanhunt.replay.recorded_source import recorded_copies
     from nanhunt.replay.request import Request
     from nanhunt.report.diagnosis.debug import print_banner
     from nanhunt.report.diagnosis.replay import print_replay
-    from nanhunt.report.terminal import notice, progress
     from nanhunt.runs.store import find_run, store_folder
 
     if at not in ("origin", "onset"):
         raise NanhuntError(f"--at {at} is unknown. Use origin or onset.")
     recorded = find_run(store_folder(), run)
     with (
-        sandbox_for(allow_write, allow_network, allow_connect) as sandbox,
+        open_session(allow_write, allow_network, allow_connect) as session,
+        session.sandbox.standing_in(recorded_copies(recorded)),
         ExitStack() as spinner,
     ):
-        show = spinner.enter_context(progress())
-        found = Replay(recorded, Request(), sandbox, show, notice).diagnose()
+        spinner.enter_context(showing_progress(session))
+        found = Replay(recorded, Request(), session).diagnose()
         if not (found.verdict.is_broken or found.stopped_by_guard):
             spinner.close()
             print_replay(found)
@@ -49,5 +56,5 @@ def debug(
             sys.stdout.flush()
 
         with suppress(KeyboardInterrupt):
-            engine.debug(found, stop, sandbox, show, greet)
+            engine.debug(found, stop, session, greet)
     raise typer.Exit(found.exit_status)

@@ -14,8 +14,8 @@ from nanhunt.cli.options import (
     Html,
     Json,
     MaxTime,
-    deadline,
-    sandbox_for,
+    open_session,
+    showing_progress,
 )
 from nanhunt.errors import NanhuntError
 from nanhunt.units import parse_size
@@ -64,7 +64,7 @@ def hunt(
     from nanhunt.report.diagnosis import hunt as report
     from nanhunt.report.diagnosis.bug_report import bug_report
     from nanhunt.report.strict_json import print_json
-    from nanhunt.report.terminal import notice, progress
+    from nanhunt.report.terminal import notice
     from nanhunt.runs.store import find_run, store_folder
 
     words, store = words or [], store_folder()
@@ -78,7 +78,6 @@ def hunt(
     outputs.check({outputs.HTML: html, outputs.PATCH: patch}, [export])
     request = Request(
         checkpoints=checkpoints,
-        deadline=deadline(max_time),
         budget=parse_size(budget) if budget else None,
         deterministic=deterministic,
         quick=quick,
@@ -86,26 +85,24 @@ def hunt(
         event=event,
     )
     swept = None
-    with sandbox_for(allow_write, allow_network, allow_connect) as sandbox:
+    with open_session(allow_write, allow_network, allow_connect, max_time) as session:
         if seeds is not None:
-            swept = sweep(
-                store, command, parse_seeds(seeds, command), request, sandbox, notice, notice
-            )
+            swept = sweep(store, command, parse_seeds(seeds, command), request, session)
             if swept.hunted is None:
                 raise NanhuntError("the search was stopped before any seed had failed.")
             found, findings = swept.hunted
         else:
             if command:
-                run = engine.record_for_hunt(store, command, request, sandbox, notice)
+                run = engine.record_for_hunt(store, command, request, session)
             else:
                 run = find_run(store, words[0] if words else None)
-            with progress() as show:
-                found, findings = engine.hunt(run, request, sandbox, show, notice)
+            with showing_progress(session):
+                found, findings = engine.hunt(run, request, session)
         if patch and findings:
-            with progress() as show:
-                reason = PatchSearch(found, findings, sandbox, show, request.deadline).run(notice)
-            findings.observations += [f"There is no patch. {reason}"] * bool(reason)
-    found.held_back = sandbox.held_back
+            with showing_progress(session):
+                if reason := PatchSearch(found, findings, session).run():
+                    findings.observations.append(f"There is no patch. {reason}")
+    found.held_back = session.sandbox.held_back
     if patch and findings and findings.patch and findings.patch.diff:
         outputs.write(patch, findings.patch.diff)
         findings.patch_file = str(patch)

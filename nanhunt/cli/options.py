@@ -1,7 +1,8 @@
 """Arguments that several verbs share."""
 
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +11,7 @@ import typer
 from nanhunt.units import parse_duration
 
 if TYPE_CHECKING:
-    from nanhunt.sandbox.sandbox import Sandbox
+    from nanhunt.replay.session import Session
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Html = Annotated[
@@ -43,17 +44,33 @@ MaxTime = Annotated[
 ]
 
 
-def sandbox_for(
-    allow_write: list[Path] | None, allow_network: bool, allow_connect: list[str] | None
-) -> AbstractContextManager["Sandbox"]:
+@contextmanager
+def open_session(
+    allow_write: list[Path] | None,
+    allow_network: bool,
+    allow_connect: list[str] | None,
+    max_time: str | None = None,
+) -> Iterator["Session"]:
+    from nanhunt.replay.session import Session
     from nanhunt.report.terminal import notice
     from nanhunt.runs.store import store_folder
     from nanhunt.sandbox.permissions import Permissions
     from nanhunt.sandbox.sandbox import open_sandbox
 
+    deadline = None if max_time is None else time.monotonic() + parse_duration(max_time)
     permissions = Permissions.of(allow_write, allow_network, allow_connect)
-    return open_sandbox(permissions, notice, spare=store_folder())
+    with open_sandbox(permissions, notice, spare=store_folder()) as sandbox:
+        yield Session(sandbox, announce=notice, deadline=deadline)
 
 
-def deadline(max_time: str | None) -> float | None:
-    return None if max_time is None else time.monotonic() + parse_duration(max_time)
+@contextmanager
+def showing_progress(session: "Session") -> Iterator[None]:
+    """Only for work during which the script's own output is not on the screen."""
+    from nanhunt.report.terminal import progress
+
+    silent = session.progress
+    with progress() as session.progress:
+        try:
+            yield
+        finally:
+            session.progress = silent

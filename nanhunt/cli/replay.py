@@ -10,8 +10,8 @@ from nanhunt.cli.options import (
     Html,
     Json,
     MaxTime,
-    deadline,
-    sandbox_for,
+    open_session,
+    showing_progress,
 )
 
 
@@ -50,13 +50,13 @@ def replay(
     """Replay a recorded run: find the onset, and the op that first went non-finite."""
     from nanhunt.hunt.own_experiment import parse_change, try_own
     from nanhunt.replay.engine import Replay
+    from nanhunt.replay.recorded_source import recorded_copies
     from nanhunt.replay.request import Request
     from nanhunt.report import outputs
     from nanhunt.report.diagnosis.document import replay_document
     from nanhunt.report.diagnosis.hunt import outcome_document, print_experiment
     from nanhunt.report.diagnosis.replay import print_replay
     from nanhunt.report.strict_json import print_json
-    from nanhunt.report.terminal import notice, progress
     from nanhunt.runs.store import find_run, store_folder
 
     outputs.check({outputs.HTML: html})
@@ -65,21 +65,21 @@ def replay(
         to_batch,
         device,
         checkpoints,
-        deadline(max_time),
         rank=rank,
         skip=tuple(skip_batch or ()),
     )
     change = parse_change(settings or [], skip_batch or [])
     recorded, outcome = find_run(store_folder(), run, seed), None
     with (
-        sandbox_for(allow_write, allow_network, allow_connect) as sandbox,
-        progress() as show,
+        open_session(allow_write, allow_network, allow_connect, max_time) as session,
+        session.sandbox.standing_in(recorded_copies(recorded)),
+        showing_progress(session),
     ):
-        replayer = Replay(recorded, request, sandbox, show, notice)
+        replayer = Replay(recorded, request, session)
         found = replayer.diagnose()
-        if change.label:
-            outcome = try_own(found, replayer.restarts, request, change, sandbox, show)
-    found.held_back = sandbox.held_back
+        if change:
+            outcome = try_own(found, replayer.restarts, request, change, session)
+    found.held_back = session.sandbox.held_back
     if html:
         from nanhunt.report.diagnosis.page import diagnosis_page
 

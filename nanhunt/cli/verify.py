@@ -9,8 +9,8 @@ from nanhunt.cli.options import (
     AllowWrite,
     Json,
     MaxTime,
-    deadline,
-    sandbox_for,
+    open_session,
+    showing_progress,
 )
 from nanhunt.errors import NanhuntError
 
@@ -32,7 +32,6 @@ def verify(
     from nanhunt.fix import verify as engine
     from nanhunt.report.diagnosis.verify import print_verification, verify_document
     from nanhunt.report.strict_json import print_json
-    from nanhunt.report.terminal import notice, progress
     from nanhunt.runs.store import find_run, store_folder
 
     command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
@@ -40,10 +39,10 @@ def verify(
     if len(names) > 1:
         raise NanhuntError("put `--` before a command: `nanhunt verify -- python train.py`.")
     run = find_run(store_folder(), next(iter(names), None))
-    with sandbox_for(allow_write, allow_network, allow_connect) as sandbox:
-        with progress() as show:
-            failure, result = engine.verify(run, command, deadline(max_time), sandbox, show, notice)
-        failure.held_back = sandbox.held_back
+    with open_session(allow_write, allow_network, allow_connect, max_time) as session:
+        with showing_progress(session):
+            failure, result = engine.verify(run, command, session)
+        failure.held_back = session.sandbox.held_back
         # The new run is in the sandbox's scratch space.
         if as_json:
             print_json(verify_document(failure, result))

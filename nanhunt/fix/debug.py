@@ -6,11 +6,11 @@ from nanhunt.errors import NanhuntError
 from nanhunt.model.messages import Stop
 from nanhunt.model.terms import BirthKind, Phase
 from nanhunt.model.trace import Origin, PathStep
-from nanhunt.replay.attempt import Attempt, Progress, Window
+from nanhunt.replay.attempt import Attempt, Window
 from nanhunt.replay.diagnosis import Diagnosis
 from nanhunt.replay.driver import Driver
 from nanhunt.replay.restart_points import RestartPoints
-from nanhunt.sandbox.sandbox import Sandbox
+from nanhunt.replay.session import Session
 
 # Where noise or a jump moves the failure, it is awaited for so many batches more.
 _LATE = 100
@@ -39,9 +39,7 @@ def _at(place: Origin | PathStep | None, stop: Stop) -> Stop:
     return Stop(stop.track, stop.batch, stop.when, *where, place.phase == Phase.BACKWARD)
 
 
-def debug(
-    found: Diagnosis, stop: Stop, sandbox: Sandbox, progress: Progress, greet: Callable[[], object]
-) -> None:
+def debug(found: Diagnosis, stop: Stop, session: Session, greet: Callable[[], object]) -> None:
     """`greet` is called just before the debugger opens."""
     if found.attempt is None or not found.attempt.matches:
         raise NanhuntError(
@@ -50,15 +48,16 @@ def debug(
         )
     restart, last = found.attempt.restart, max(stop.batch, found.failing or 0)
     if restart and restart.batch > stop.batch:
-        restart = RestartPoints(found.tracks, sandbox.folder, None).before(stop.batch, through=last)
-    late = _LATE * (found.attempt.shifted or found.is_noisy)
+        restarts = RestartPoints(found.tracks, session.sandbox.folder, None)
+        restart = restarts.before(stop.batch, through=last)
+    late = _LATE if found.attempt.shifted or found.is_noisy else 0
     window = Window(stop.batch, last + late, found.onset, None, stop=stop)
     # The others wait for it in a collective, so it is the first to be heard.
     tracks = sorted(found.tracks, key=lambda track: track.name != stop.track)
     in_step = found.failed_between_updates
-    with Driver(found.run, tracks, sandbox, found.cost, in_step=in_step) as driver:
+    with Driver(found.run, tracks, session, found.cost, in_step=in_step) as driver:
         driver.before_lending = greet
-        Attempt(restart, window).play(driver, tracks, progress)
+        Attempt(restart, window).play(driver, tracks, session.progress)
     if not driver.has_stopped:
         raise NanhuntError(
             f"this replay did not come to the same op by batch {window.last}, as can happen with "

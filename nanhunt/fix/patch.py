@@ -9,48 +9,42 @@ from dataclasses import replace
 from itertools import islice
 
 from nanhunt.fix import edits
-from nanhunt.fix.edits import data, safe_forms
+from nanhunt.fix.edits import data
 from nanhunt.fix.project import Draft, Project
 from nanhunt.fix.source import Edit
 from nanhunt.fix.verify import Verification, Verifier
 from nanhunt.hunt import remedies
 from nanhunt.hunt.experiments import Outcome, Patch
 from nanhunt.hunt.findings import Findings
-from nanhunt.replay.attempt import Progress
+from nanhunt.model.interventions.base import SourceEdit
 from nanhunt.replay.diagnosis import Diagnosis
-from nanhunt.replay.notes import changed_sources
-from nanhunt.sandbox.sandbox import Sandbox
+from nanhunt.replay.recorded_source import changed_sources
+from nanhunt.replay.session import LONG_RERUN_SECONDS, Session
 from nanhunt.units import count, duration
 
 logger = logging.getLogger(__name__)
 _MOST_DRAFTS, _MOST_OF_A_FIX = 10, 5
 # A script that ends within so many seconds is run whole.
 _WHOLE_RUN_SECONDS = 30
-# From the seed to the failure.
-_AFFORDABLE_SECONDS = 600
 
 
 class PatchSearch:
-    def __init__(
-        self,
-        found: Diagnosis,
-        findings: Findings,
-        sandbox: Sandbox,
-        progress: Progress,
-        deadline: float | None,
-    ) -> None:
-        self._found, self._findings, self._sandbox = found, findings, sandbox
-        self._deadline, self._project = deadline, Project.of(found)
-        self._verifier = Verifier(found, sandbox, progress, deadline)
+    def __init__(self, found: Diagnosis, findings: Findings, session: Session) -> None:
+        self._found, self._findings, self._session = found, findings, session
+        self._sandbox, self._project = session.sandbox, Project.of(found)
+        self._verifier = Verifier(found, session)
 
-    def run(self, announce: Progress) -> str | None:
+    def run(self) -> str | None:
         """Put the first verified patch on its fix, which then leads. Otherwise say why not."""
         if changed := changed_sources(self._found.track):
-            return f"{changed[0]} has changed since the recording; `nanhunt verify` tries that."
+            name = os.path.relpath(changed[0])
+            return f"{name} has changed since the recording; `nanhunt verify` tries that."
+        if self._session.is_over:
+            return "The hunt was stopped before one could be tried."
         tried = 0
         for fix, draft in islice(self._drafts(), _MOST_DRAFTS):
             began, label = time.monotonic(), draft.label or fix.change.label
-            announce(f"trying a patch: {label}.")
+            self._session.announce(f"trying a patch: {label}.")
             files, diff = self._written(draft)
             tried, result = tried + 1, self._verified(draft, files)
             self._found.cost.seconds += time.monotonic() - began
@@ -73,7 +67,7 @@ class PatchSearch:
             fixes += [Outcome(change, 0) for change in remedies.safe_form(self._found.origin)]
         seen, later = set(), self._for_later_faults()
         for fix in fixes:
-            drafts = filter(self._changes_something, edits.drafts(self._project, fix.change))
+            drafts = filter(self._changes_something, edits.drafts(fix.change, self._project))
             for draft in islice(drafts, _MOST_OF_A_FIX):
                 if (key := (*draft.edits, *draft.command)) not in seen:
                     seen.add(key)
@@ -87,7 +81,11 @@ class PatchSearch:
         for origin in (fault.origin for fault in self._findings.later_faults):
             drafts = (
                 *data.leaving_out(self._project, origin.dataset_samples),
-                *safe_forms.guarding(self._project, origin),
+                *(
+                    d
+                    for safe in remedies.safe_form(origin)
+                    for d in edits.drafts(safe, self._project)
+                ),
             )
             found += next((draft.edits for draft in drafts if draft.edits), [])
         return found
@@ -106,10 +104,10 @@ class PatchSearch:
 
     def _verified(self, draft: Draft, files: dict[str, str]) -> Verification:
         case = self._project.case
-        if (seconds := case.rows[case.failure].time) > _AFFORDABLE_SECONDS:
+        if (seconds := case.rows[case.failure].time) > LONG_RERUN_SECONDS:
             if result := None if draft.command else self._verifier.by_jump(files):
                 return result
-            if self._deadline is None:
+            if not self._session.affords(seconds):
                 remark = f"Trying it from batch 0 takes over {duration(seconds)}: give --max-time."
                 return Verification(None, remark=remark, interrupted=True)
         with self._sandbox.standing_in(files):
@@ -118,9 +116,9 @@ class PatchSearch:
     def _adopt(self, fix: Outcome, draft: Draft, diff: bytes, result: Verification) -> None:
         fixes, onset = self._findings.fixes, self._project.case.onset
         if draft.label or not fix.survived:
-            change = replace(fix.change, label=draft.label, advice=draft.label)
+            change = SourceEdit(draft.label, fix.change.line) if draft.label else fix.change
             batches = max(result.batches - 1 - onset, 0)
-            fix = Outcome(change if draft.label else fix.change, result.first, True, batches)
+            fix = Outcome(change, result.first, True, batches)
             fix.loss, fix.trials = result.loss, result.trials
         fix.patch = Patch(diff, list(draft.command) or None, result.first, result.batches - 1)
         fixes[:] = [fix, *(other for other in fixes if other.change != fix.change)]

@@ -10,12 +10,11 @@ from nanhunt.model.row import Row
 from nanhunt.record import recording
 from nanhunt.record.launch import last_output, require_program
 from nanhunt.record.view import view_of
-from nanhunt.replay.attempt import Progress
+from nanhunt.replay.session import Progress, Session
 from nanhunt.runs.log import read_log
 from nanhunt.runs.room import default_budget
 from nanhunt.runs.run import Run
 from nanhunt.runs.store import new_run
-from nanhunt.sandbox.sandbox import Sandbox
 from nanhunt.timeline.judge import judge
 from nanhunt.timeline.recorded import log_of_rows
 from nanhunt.timeline.thresholds import HISTORY, SOON
@@ -57,28 +56,20 @@ class Rerun:
     blame: str
 
 
-def rerun(
-    failed: Run,
-    command: Sequence[str],
-    goal: Goal,
-    sandbox: Sandbox,
-    progress: Progress,
-    deadline: float | None,
-) -> Rerun:
+def rerun(failed: Run, command: Sequence[str], goal: Goal, session: Session) -> Rerun:
     """Its run folder is scratch, so the failure stays the user's latest run."""
     require_program(command, failed.manifest.directory)
-    run = new_run(sandbox.folder / "reruns")
+    run = new_run(session.sandbox.folder / "reruns")
     own = {"folder": str(run.folder.resolve()), "budget": default_budget(run.folder)}
     unguarded = replace(failed.manifest, guard=None, guard_factor=None, exit_status=None)
     run.write_manifest(replace(unguarded, command=list(command), protected=True, **own))  # type: ignore[arg-type]
     recording.set_view(run, view_of(failed), None)
     if failed.starts.is_dir():
         shutil.copytree(failed.starts, run.starts)
-    watch, path = _Watch(run.folder, goal, progress), run.folder / "output.txt"
+    watch, path = _Watch(run.folder, goal, session.progress), run.folder / "output.txt"
     with path.open("wb") as output:
-        seconds = deadline and deadline - time.monotonic()
         blame = recording.record_protected(
-            run, sandbox, seconds=seconds, output=output, is_enough=watch
+            run, session.sandbox, seconds=session.seconds_left, output=output, is_enough=watch
         )
     return Rerun(run, watch.reached or run.manifest.exit_status == 0, last_output(path), blame)
 

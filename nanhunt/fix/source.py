@@ -58,6 +58,10 @@ class Source:
     def code(self, node: Located) -> str:
         return self.text[slice(*self._span(node))]
 
+    def bracketed(self, node: ast.expr) -> str:
+        """Its code, in brackets if it needs them to be an operand."""
+        return self.code(node) if isinstance(node, _ATOMS) else f"({self.code(node)})"
+
     def replacing(self, node: Located, text: str) -> Edit:
         return Edit(self.path, *self._span(node), text)
 
@@ -81,7 +85,9 @@ class Source:
         end = len(self.text[:closing].rstrip())
         if "#" in self.text[max(ends, default=closing) : closing]:
             end = max(ends)
-        separator = " " if self.text[end - 1] == "," else ", " * bool(ends)
+        separator = ", " if ends else ""
+        if self.text[end - 1] == ",":
+            separator = " "
         return Edit(self.path, end, end, f"{separator}{name}={value}")
 
     def before(self, statement: ast.stmt, *lines: str) -> Edit:
@@ -111,7 +117,7 @@ class Source:
     def diff(self, name: str, edited: bytes) -> bytes:
         before, after = (io.BytesIO(content).readlines() for content in (self.content, edited))
         # git needs the tab to know where a name with spaces ends.
-        path = os.fsencode(name) + b"\t" * (" " in name)
+        path = os.fsencode(f"{name}\t" if " " in name else name)
         names, unended = (b"a/" + path, b"b/" + path), b"\n\\ No newline at end of file\n"
         # A patch gets sent around, so it has less context if a line nearby holds a secret.
         for context in (3, 2, 1):

@@ -10,32 +10,29 @@ from nanhunt.errors import NanhuntError
 from nanhunt.fix import shortcut
 from nanhunt.fix.rerun import Goal, Rerun, rerun
 from nanhunt.hunt.case import Case
-from nanhunt.hunt.experiments import Change, Outcome
+from nanhunt.hunt.experiments import Outcome
 from nanhunt.hunt.script_lab import ScriptLab
-from nanhunt.hunt.survival import Survival
+from nanhunt.model.interventions.base import SourceEdit
 from nanhunt.model.row import Row
 from nanhunt.model.terms import Phase, Route, Verdict
 from nanhunt.model.trace import Line, Origin, PathStep
 from nanhunt.record.recording import require_batches
-from nanhunt.replay.attempt import Progress
 from nanhunt.replay.diagnosis import Diagnosis
-from nanhunt.replay.driver import OutOfTime
 from nanhunt.replay.engine import Replay
-from nanhunt.replay.noise import Trials
-from nanhunt.replay.notes import current_sources
+from nanhunt.replay.recorded_source import lost_sources, recorded_copies
 from nanhunt.replay.request import Request
 from nanhunt.replay.restart_points import RestartPoints
+from nanhunt.replay.session import WORTH_A_JUMP_SECONDS, OutOfTime, Session
+from nanhunt.replay.trials import Trials, run_trials
 from nanhunt.runs.run import Run
-from nanhunt.sandbox.sandbox import Sandbox
 from nanhunt.timeline.of_run import choose_tracks
+from nanhunt.timeline.survival import Survival
 from nanhunt.timeline.thresholds import HISTORY
 from nanhunt.units import count
 
-# A jump costs three launches, so it must save this many seconds of training.
-_WORTH_A_JUMP = 10
 # Quick batches go on for so many seconds, since an edit may only put the failure off.
 _LEAST_SECONDS = 5
-_LEAD_IN, _TRIALS = 8, 3
+_LEAD_IN = 8
 _LEARNS_LESS = "Its loss is higher than the recorded one was before the trouble."
 
 
@@ -71,27 +68,16 @@ class Verification:
         return {True: 0, False: 1, None: 2}[self.survived]
 
 
-def verify(
-    run: Run,
-    command: Sequence[str],
-    deadline: float | None,
-    sandbox: Sandbox,
-    progress: Progress,
-    announce: Progress,
-) -> tuple[Diagnosis, Verification]:
+def verify(run: Run, command: Sequence[str], session: Session) -> tuple[Diagnosis, Verification]:
     """The recorded failure, and what becomes of it now."""
     require_batches(run)
-    tracks, judged = choose_tracks(run)
-    then, now = tracks[0].process.sources, current_sources(tracks[0])
-    copies = {path: str(run.sources / then[path]) for path in then if now.get(path) != then[path]}
-    failure = Diagnosis(run, tracks, judged.verdict, judged.onset_batch, judged.failing)
-    has_copies, notes = all(Path(copy).exists() for copy in copies.values()), []
+    copies, has_copies, notes = recorded_copies(run), not lost_sources(run), []
     if has_copies:
-        with sandbox.standing_in(copies):
-            failure = Replay(
-                run, Request(deadline=deadline), sandbox, progress, progress
-            ).diagnose()
+        with session.sandbox.standing_in(copies):
+            failure = Replay(run, Request(), _quietly(session)).diagnose()
     else:
+        tracks, judged = choose_tracks(run)
+        failure = Diagnosis(run, tracks, judged.verdict, judged.onset_batch, judged.failing)
         notes.append("The run has no copy of the unedited source, so that was not run again.")
     if failure.verdict == Verdict.HEALTHY:
         raise NanhuntError(
@@ -105,39 +91,38 @@ def verify(
         return failure, Verification(None, remark="The replay of the unedited script was stopped.")
     if failure.attempt and not failure.attempt.matches:
         notes.append("The unedited script no longer gives the recorded run: its data may be new.")
-    if not copies and command in ([], run.manifest.command):
-        announce("no source file has changed since the recording.")
-    verifier = Verifier(failure, sandbox, progress, deadline, unedited=copies)
+    is_same_command = command in ([], run.manifest.command)
+    if has_copies and not copies and is_same_command:
+        session.announce("no source file has changed since the recording.")
+    verifier, result = Verifier(failure, session, unedited=copies), None
     # With no change to the source, any edit lies in data or settings, which a jump would override.
-    edited = {path: path for path in copies} if has_copies and now.keys() >= copies.keys() else {}
-    result = verifier.by_jump(edited) if command in ([], run.manifest.command) else None
+    if is_same_command and has_copies and all(Path(path).exists() for path in copies):
+        result = verifier.by_jump({path: path for path in copies})
     result = result or verifier.by_seed(command, _LEAST_SECONDS, explain=True)
     result.notes += notes
     return failure, result
 
 
+def _quietly(session: Session) -> Session:
+    """For a replay whose findings are not what the user has asked for."""
+    return replace(session, announce=session.progress)
+
+
 class Verifier:
     def __init__(
-        self,
-        failure: Diagnosis,
-        sandbox: Sandbox,
-        progress: Progress,
-        deadline: float | None,
-        unedited: Mapping[str, str] | None = None,
+        self, failure: Diagnosis, session: Session, unedited: Mapping[str, str] | None = None
     ) -> None:
         """`unedited`: for each file that has changed on disk, a copy of it as it was recorded."""
         self._failure, self._case, self._unedited = failure, Case.of(failure), unedited or {}
-        self._sandbox, self._progress, self._deadline = sandbox, progress, deadline
+        self._session, self._sandbox = session, session.sandbox
 
     def by_seed(self, command: Sequence[str], seconds: float, *, explain: bool) -> Verification:
         """`explain`: replay a run that fails, to say where."""
         goal = Goal(max(self._case.horizon, self._case.failure * 3 // 2), seconds)
-        trials, wanted = Trials(), _TRIALS if self._failure.is_noisy else 1
-        while True:
-            result = self._judged(self._rerun(command, goal), explain=explain)
-            trials.add(failed=result.survived is False)
-            if not result.survived or trials.tried == wanted:
-                return replace(result, trials=trials if self._failure.is_noisy else None)
+        return run_trials(
+            lambda: self._judged(self._rerun(command, goal), explain=explain),
+            noisy=self._failure.is_noisy,
+        )
 
     def by_jump(self, edited: Mapping[str, str]) -> Verification | None:
         """Only survival counts. A failure may come from what the jump has overridden.
@@ -150,11 +135,10 @@ class Verifier:
         restarts = RestartPoints(failure.tracks, self._sandbox.folder, None)
         with closing(self._lab(restarts)) as lab, self._sandbox.standing_in(self._unedited):
             first = lab.first_batch
-            if not (first and case.rows[first].time > _WORTH_A_JUMP and self._is_local(edited)):
+            if not first or case.rows[first].time <= WORTH_A_JUMP_SECONDS:
                 return None
-            if (
-                control := self._tried(lab, must_fail=True)
-            ) is None or control.survived is not False:
+            control = self._tried(lab, must_fail=True) if self._is_local(edited) else None
+            if control is None or control.survived is not False:
                 return None
         with self._sandbox.standing_in({p: file for p, file in edited.items() if file != p}):
             if not self._begins_alike():
@@ -167,11 +151,11 @@ class Verifier:
         return Verification(True, Route.JUMP, first, batches, outcome.loss, trials=outcome.trials)
 
     def _lab(self, restarts: RestartPoints) -> ScriptLab:
-        return ScriptLab(self._failure, restarts, self._sandbox, self._progress, self._deadline)
+        return ScriptLab(self._failure, restarts, self._session)
 
     def _tried(self, lab: ScriptLab, *, must_fail: bool) -> Outcome | None:
         try:
-            return lab.run(Change("unedited" if must_fail else "edited"), must_fail=must_fail)
+            return lab.run(SourceEdit("unedited" if must_fail else "edited"), must_fail=must_fail)
         except OutOfTime:
             return None
 
@@ -198,7 +182,7 @@ class Verifier:
     def _rerun(self, command: Sequence[str], goal: Goal) -> Rerun:
         run, cost = self._failure.run, self._failure.cost
         command = command or run.manifest.command or []
-        new = rerun(run, command, goal, self._sandbox, self._progress, self._deadline)
+        new = rerun(run, command, goal, self._session)
         cost.launches += 1
         cost.updates += sum(len(track.rows) for track in new.run.tracks[:1])
         return new
@@ -213,8 +197,7 @@ class Verifier:
         found = Diagnosis(new.run, tracks, judged.verdict, judged.onset_batch, judged.failing)
         rows, case = tracks[0].rows, self._case
         if explain and (found.verdict.is_broken or found.crashed):
-            request = Request(deadline=self._deadline)
-            replayed = Replay(new.run, request, self._sandbox, self._progress, self._progress)
+            replayed = Replay(new.run, Request(), _quietly(self._session))
             found = max(replayed.diagnose(), found, key=lambda each: each.verdict.is_broken)
         survival = Survival(case.rows, case.onset, adversarial=case.is_adversarial)
         result = Verification(None, batches=len(rows), loss=survival.final_loss(rows))
@@ -229,9 +212,10 @@ class Verifier:
             result.remark = f"It was stopped after {count(len(rows), 'batch', 'batches')}."
         elif len(rows) <= case.failure and _samples(rows) <= _samples(case.rows[: case.failure]):
             result.remark = f"The script now ends before batch {case.failure}, where it failed."
-        elif survival.still_learns(rows) or survival.still_learns(rows, other_loss=True):
+        elif not (survival.failure(rows) and survival.failure(rows, other_loss=True)):
             result.survived, result.learns_less = True, not survival.still_learns(rows)
-            result.notes += [_LEARNS_LESS] * result.learns_less
+            if result.learns_less:
+                result.notes.append(_LEARNS_LESS)
             result.notes += self._on_unseen_samples(rows)
         else:
             result.survived, result.remark = False, "It stays finite, but it no longer learns."
@@ -249,9 +233,9 @@ class Verifier:
     def _on_unseen_samples(self, rows: Sequence[Row]) -> list[str]:
         seen = {sample for row in rows for sample in row.samples or []}
         unseen = set(self._case.rows[self._case.onset].samples or []) - seen
-        return [f"It never drew {count(len(unseen), 'sample')} of the onset's batch."] * bool(
-            unseen
-        )
+        if not unseen:
+            return []
+        return [f"It never drew {count(len(unseen), 'sample')} of the onset's batch."]
 
 
 def _samples(rows: Sequence[Row]) -> int:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 
 from nanhunt.hunt import batches
 from nanhunt.hunt.case import Case
-from nanhunt.hunt.experiments import Change
 from nanhunt.hunt.lab import Lab
 from nanhunt.hunt.outliers import Norms, Outlier, spoiled_samples
 from nanhunt.model.frame import Frame, Source
+from nanhunt.model.interventions.base import Intervention
+from nanhunt.model.interventions.data import DropPositions, DropSamples, SkipShortBatches
 from nanhunt.model.row import ReplayedRow
 from nanhunt.model.series import SIGNALS, curve_of
 from nanhunt.model.terms import Phase
@@ -73,37 +74,31 @@ class BadSamples:
             return f"{subject} {text}."
         return f"{subject} are needed for the fault; the first {text}."
 
-    def dropping(self, case: Case) -> Change:
+    def dropping(self, case: Case) -> Intervention:
         if self.short:
             numbers = (n for n in (*case.healthy, *range(case.onset, case.horizon + 3)))
             sizes = {n: batches.size(case.frame(n)) for n in numbers if n in case.kept}
-            short = tuple(n for n in sizes if sizes[n] <= self.short[0])
-            advice = "pass drop_last=True to the loader"
-            return Change("drop the short batch", skip=short, advice=advice)
+            return SkipShortBatches(tuple(n for n in sizes if sizes[n] <= self.short[0]))
         if self.samples:
-            what = name_samples(self.samples)
-            advice = f"repair or filter {what} of the dataset"
-            change = Change(what, samples=tuple(sorted(self.samples)), advice=advice)
-        else:
-            what = f"{named('position', self.positions)} of batch {case.onset}"
-            what += f" and {len(self.recurrences):,} more like it" if self.recurrences else ""
-            change = Change(
-                what, positions=tuple(self.positions), advice="repair or filter the data"
-            )
-            change = replace(change, recurrences=tuple(self.recurrences))
-        label = f"drop the batch with {what}" if self.whole_batch else f"drop {what}"
-        return replace(change, label=label, whole_batch=self.whole_batch)
+            name = name_samples(self.samples)
+            return DropSamples(name, self.whole_batch, tuple(sorted(self.samples)))
+        name = f"{named('position', self.positions)} of batch {case.onset}"
+        if self.recurrences:
+            name += f" and {len(self.recurrences):,} more like it"
+        places = [(case.onset, position) for position in self.positions] + self.recurrences
+        return DropPositions(name, self.whole_batch, tuple(places))
 
-    def add_recurrences(self, case: Case) -> None:
-        """A dataset with one wrong sample often has more, which strike later."""
-        norms = norms_of(case)
+    def with_recurrences(self, case: Case) -> "BadSamples":
+        """These and the later wrong samples, since a dataset that has one often has more."""
+        found, norms = replace(self, recurrences=[]), norms_of(case)
         for number in (n for n in range(case.onset, case.horizon + 1) if n in case.kept):
             outliers = norms.outliers(frame := case.frame(number))
             wrong = [position for position in outliers if outliers[position].wrong]
             if self.samples:
-                self.add_samples(frame, wrong)
+                found.add_samples(frame, wrong)
             elif number > case.onset:
-                self.recurrences += [(number, position) for position in wrong]
+                found.recurrences += [(number, position) for position in wrong]
+        return found
 
     def add_samples(self, frame: Frame, positions: list[int]) -> None:
         if indices := batches.indices(frame):
@@ -165,7 +160,7 @@ def _symptom(case: Case) -> Symptom | None:
         return None
 
     def shows(row: ReplayedRow | None) -> bool:
-        if row is None or row.struck or (row.is_broken and not row.is_routine_skip):
+        if row is None or row.was_undefined or (row.is_broken and not row.is_routine_skip):
             return True
         return any(limit < abs(row.figure(name) or 0) < math.inf for name, limit in limits.items())
 

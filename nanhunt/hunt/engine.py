@@ -13,17 +13,18 @@ from nanhunt.hunt.findings import Findings
 from nanhunt.hunt.script_lab import ScriptLab
 from nanhunt.hunt.search import Search
 from nanhunt.record import recording
-from nanhunt.replay.attempt import Progress
 from nanhunt.replay.diagnosis import Diagnosis
 from nanhunt.replay.earlier_runs import describe, inherited_trouble
 from nanhunt.replay.engine import Replay
 from nanhunt.replay.notes import on_own_fault
+from nanhunt.replay.recorded_source import recorded_copies
 from nanhunt.replay.request import Request
+from nanhunt.replay.restart_points import RestartPoints
 from nanhunt.replay.safe_checkpoint import offer_checkpoint
+from nanhunt.replay.session import Session
 from nanhunt.runs.averted import events, stopped_at
 from nanhunt.runs.run import Run
 from nanhunt.runs.store import remove_if_empty
-from nanhunt.sandbox.sandbox import Sandbox
 from nanhunt.timeline.endings import may_be_numerical
 from nanhunt.timeline.of_run import choose_tracks
 from nanhunt.units import named
@@ -36,8 +37,7 @@ def record_for_hunt(
     store: Path,
     command: Sequence[str],
     request: Request,
-    sandbox: Sandbox,
-    announce: Progress,
+    session: Session,
     output: IO[bytes] | None = None,
 ) -> Run:
     """Record write-protected. With checkpoints, as if the run had stopped at the last good one."""
@@ -48,11 +48,16 @@ def record_for_hunt(
     try:
         if request.checkpoints:
             rewound = rewind(request.checkpoints, command, run.originals)
-            announce(rewound.summary + " The script will see none." * (not rewound.healthy))
+            warning = "" if rewound.healthy else " The script will see none."
+            session.announce(rewound.summary + warning)
             recording.set_view(run, rewound.view, rewound.healthy)
-        seconds = request.deadline and (request.deadline - time.monotonic()) * _RECORDING_SHARE
+        seconds = session.seconds_left and session.seconds_left * _RECORDING_SHARE
         blame = recording.record_protected(
-            run, sandbox, seconds=seconds, output=output, fixed_budget=request.budget is not None
+            run,
+            session.sandbox,
+            seconds=seconds,
+            output=output,
+            fixed_budget=request.budget is not None,
         )
         if blame and not _shows_trouble(run):
             raise NanhuntError(f"`{run.manifest.command_line}` did not get to its end. {blame}")
@@ -72,13 +77,11 @@ def _shows_trouble(run: Run) -> bool:
     return choose_tracks(run)[1].verdict.is_broken or any(map(may_be_numerical, endings))
 
 
-def hunt(
-    run: Run, request: Request, sandbox: Sandbox, progress: Progress, announce: Progress
-) -> tuple[Diagnosis, Findings | None]:
+def hunt(run: Run, request: Request, session: Session) -> tuple[Diagnosis, Findings | None]:
     if not (averted := events(run)) and request.event is None:
-        return _hunt(run, request, sandbox, progress, announce)
+        return _hunt(run, request, session)
     batch = averted[0] if request.event is None else request.event
-    found, findings = _hunt(stopped_at(run, batch), request, sandbox, progress, announce)
+    found, findings = _hunt(stopped_at(run, batch), request, session)
     found.notes.insert(
         0,
         f"The guard stepped in at {named('batch', averted)}, and the run went on. This report "
@@ -87,41 +90,57 @@ def hunt(
     return found, findings
 
 
-def _hunt(
-    run: Run, request: Request, sandbox: Sandbox, progress: Progress, announce: Progress
-) -> tuple[Diagnosis, Findings | None]:
+def _hunt(run: Run, request: Request, session: Session) -> tuple[Diagnosis, Findings | None]:
     resume = inherited_trouble(run) if run.tracks else None
     if resume and choose_tracks(run)[1].onset is not None:
         note = f"{describe(run, resume)} So this report is about that run."
-        announce(note)
-        found, findings = hunt(resume.run, request, sandbox, progress, announce)
+        session.announce(note)
+        found, findings = hunt(resume.run, request, session)
         found.notes.insert(0, note)
         return found, findings
-    opened = sandbox.permissions.flags
+    opened = session.sandbox.permissions.flags
     is_new = request.checkpoints or request.again or not run.manifest
     kept = None if is_new else results.recall(run, opened)
-    if kept and (request.quick or not (kept[1] and kept[1].quick)):
+    if kept and _is_enough(kept[1], request, session):
         found, findings = kept
     else:
-        replay = Replay(run, request, sandbox, progress, announce)
-        found, findings = replay.diagnose(), None
-        broken = found.verdict.is_broken or found.stopped_by_guard
-        if broken and found.attempt and not found.attempt.fault:
-            announce(
-                f"the trouble began at batch {found.onset}. Testing causes and fixes; Ctrl-C "
-                "reports what is known by then."
-            )
-            lab = ScriptLab(found, replay.restarts, sandbox, progress, request.deadline)
-            with closing(lab):
-                began = time.monotonic()
-                findings = Search(lab, announce, quick=request.quick).run()
-            found.cost.seconds += time.monotonic() - began
-            found.trends = findings.trends or found.trends
-            if findings.fault and findings.fault.traceback:
-                found.notes.append(on_own_fault(run, findings.fault))
-        results.keep(found, findings, opened)
+        with session.sandbox.standing_in(recorded_copies(run)):
+            replay = Replay(run, request, session)
+            found = replay.diagnose()
+            findings = _search(found, replay.restarts, request, session)
+        if not session.is_over:
+            results.keep(found, findings, opened)
     offer_safe_checkpoint(found, findings)
     return found, findings
+
+
+def _is_enough(kept: Findings | None, request: Request, session: Session) -> bool:
+    """Whether an earlier hunt has done all that this one is asked to."""
+    if kept is None or request.quick:
+        return True
+    return not (kept.quick or (kept.short_of_time and session.deadline is not None))
+
+
+def _search(
+    found: Diagnosis, restarts: RestartPoints, request: Request, session: Session
+) -> Findings | None:
+    is_broken = found.verdict.is_broken or found.stopped_by_guard
+    if not is_broken or found.attempt is None or found.attempt.fault:
+        return None
+    session.announce(
+        f"the trouble began at batch {found.onset}. Testing causes and fixes; Ctrl-C "
+        "reports what is known by then."
+    )
+    began = time.monotonic()
+    with closing(ScriptLab(found, restarts, session)) as lab:
+        findings = Search(lab, session.announce, quick=request.quick).run()
+    if findings.interrupted:
+        session.stop()
+    found.cost.seconds += time.monotonic() - began
+    found.trends = findings.trends or found.trends
+    if findings.fault and findings.fault.traceback:
+        found.notes.append(on_own_fault(found.run, findings.fault))
+    return findings
 
 
 def offer_safe_checkpoint(found: Diagnosis, findings: Findings | None) -> None:

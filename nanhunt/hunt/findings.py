@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 
 from nanhunt.hunt.experiments import Outcome, Patch
+from nanhunt.hunt.hypothesis import Hypothesis
 from nanhunt.model.drift import Trend
 from nanhunt.model.frame import Source
 from nanhunt.model.terms import CauseKind, Evidence
 from nanhunt.model.trace import Fault, Origin
+
+_NO_CAUSE = "No experiment established a cause."
 
 
 @dataclass
@@ -21,7 +24,7 @@ class LaterFault:
 class Findings:
     kind: CauseKind = CauseKind.UNKNOWN
     evidence: Evidence = Evidence.SUSPECTED
-    explanation: str = "No experiment established a cause."
+    explanation: str = _NO_CAUSE
     samples: list[int] | None = None
     sources: list[Source] | None = None
     positions: list[int] | None = None
@@ -37,8 +40,27 @@ class Findings:
     # Whether it stopped at the first proven fix because it was asked to.
     quick: bool = False
     complete: bool = False
+    # By Ctrl-C, a signal or the clock.
+    interrupted: bool = False
+    # Whether it left out experiments that `--max-time` would have allowed.
+    short_of_time: bool = False
     fault: Fault | None = None
     patch_file: str | None = None
+
+    def name(self, cause: Hypothesis | None, evidence: Evidence = Evidence.SUSPECTED) -> None:
+        """Make that the cause, in place of any other."""
+        cause = cause or Hypothesis(CauseKind.UNKNOWN, _NO_CAUSE, [], began=None)
+        blamed = cause.samples
+        self.kind, self.evidence, self.explanation = cause.kind, evidence, cause.explanation
+        self.samples = sorted(set(blamed.samples.values())) or None
+        self.sources = sorted(blamed.samples) or None
+        self.positions = blamed.positions or None
+        if blamed.can_be_dropped and cause.kind != CauseKind.BAD_SAMPLE:
+            self.explanation += f" Legitimate data sets it off. {blamed.describe()}"
+
+    @property
+    def later_batches(self) -> list[int]:
+        return [fault.origin.batch for fault in self.later_faults]
 
     @property
     def best(self) -> Outcome | None:

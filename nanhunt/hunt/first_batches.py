@@ -7,7 +7,7 @@ import numpy as np
 from nanhunt.hunt.batches import sample_values
 from nanhunt.hunt.lab import Lab
 from nanhunt.model.frame import Frame
-from nanhunt.model.messages import Settings
+from nanhunt.model.interventions.weights import ShrinkInitialWeights
 from nanhunt.model.trace import Trace
 from nanhunt.runs.samples import field_name
 from nanhunt.units import named, number
@@ -48,12 +48,16 @@ def examine_beginning(lab: Lab) -> Beginning:
     norms = row.trace.spectral_norms
     large = {name: norm for name, norm in norms.items() if name in used and norm > _OVERSIZED}
     if len(large) > len(used) / 2:
-        settings = Settings(scale_weights={name: 1 / norm for name, norm in large.items()})
-        row = lab.try_batch(frame, early=True, settings=settings)
+        row = lab.try_batch(frame, early=True, change=shrinking(large))
         recorded = abs(case.rows[0].loss or 0)
         if row and row.loss is not None and _MUCH_LOWER_LOSS * abs(row.loss) < recorded:
             found.oversized = large
     return found
+
+
+def shrinking(norms: dict[str, float]) -> ShrinkInitialWeights:
+    factors = tuple((name, 1 / norm) for name, norm in norms.items())
+    return ShrinkInitialWeights(factors, "to a spectral norm of 1")
 
 
 def _unscaled_data(frame: Frame) -> tuple[list[str], float]:

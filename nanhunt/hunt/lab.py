@@ -1,12 +1,13 @@
 """All that the search may ask of training. A test can answer from a script."""
 
+from collections.abc import Collection
 from typing import Protocol
 
 from nanhunt.hunt.case import Case
-from nanhunt.hunt.experiments import Change, Outcome
+from nanhunt.hunt.experiments import Outcome
 from nanhunt.model.drift import Gauges
 from nanhunt.model.frame import Frame
-from nanhunt.model.messages import Settings
+from nanhunt.model.interventions.base import Intervention
 from nanhunt.model.row import ReplayedRow
 from nanhunt.model.trace import Origin
 
@@ -33,21 +34,31 @@ class Lab(Protocol):
     @property
     def launches(self) -> int: ...
 
-    def reproduce(self) -> Outcome:
-        """Run without a change. That is the control of every experiment."""
-
     @property
     def seconds_each(self) -> float:
         """About how long an experiment takes that trains to the horizon."""
 
-    def run(self, change: Change, *, since: int | None = None, must_fail: bool = False) -> Outcome:
+    def reproduce(self) -> Outcome:
+        """Run without a change. That is the control of every experiment."""
+
+    def run(
+        self,
+        change: Intervention,
+        *,
+        since: int | None = None,
+        bypassed: Collection[int] = (),
+        must_fail: bool = False,
+    ) -> Outcome:
         """Apply the change from batch `since`, and train to the horizon.
 
-        Where the run is not repeatable, a fix must survive every trial, and a control fail in most.
+        The `bypassed` batches get a healthy one's data, since a later fault lies there.
         """
 
-    def trace(self, change: Change, batch: int) -> Origin | None:
-        """Of the failure that the run has in that batch, with the change."""
+    def run_to_failure(self, change: Intervention) -> Outcome:
+        """Apply the change, and train only as far as the batch that failed."""
+
+    def trace(self, change: Intervention, batch: int, bypassed: Collection[int]) -> Origin | None:
+        """The origin of the failure that the run has in that batch, with the change."""
 
     def gauge(self) -> list[Gauges]:
         """What may drift, measured on one healthy batch at several of the run's states."""
@@ -58,7 +69,7 @@ class Lab(Protocol):
         *,
         early: bool = False,
         traced: bool = False,
-        settings: Settings | None = None,
+        change: Intervention | None = None,
     ) -> ReplayedRow | None:
         """One batch, on the state at the onset or on the first one. None if the script dies."""
 

@@ -16,13 +16,13 @@ from nanhunt.replay.attempt import Attempt
 from nanhunt.replay.diagnosis import Diagnosis
 from nanhunt.replay.driver import Cost
 from nanhunt.replay.layers import LayerGradient
-from nanhunt.replay.notes import current_sources
 from nanhunt.runs import frames
 from nanhunt.runs.run import Run
+from nanhunt.runs.sources import hash_files
 from nanhunt.runs.track import read_frame
 
 _FILE = "hunt.bin"
-_FORMAT = 3
+_FORMAT = 4
 
 
 @dataclass
@@ -74,4 +74,5 @@ def recall(run: Run, opened: Sequence[str] = ()) -> tuple[Diagnosis, Findings | 
 
 
 def _key(run: Run) -> list[Any]:
-    return [_FORMAT, __version__, [[len(t.rows), current_sources(t)] for t in run.tracks]]
+    tracks = [[len(track.rows), hash_files(track.process.sources)] for track in run.tracks]
+    return [_FORMAT, __version__, tracks]

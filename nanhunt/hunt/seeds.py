@@ -1,7 +1,6 @@
 """Is it the seed? Record the command under many, and try the best fix on each that fails."""
 
 import re
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,12 +11,10 @@ from nanhunt.hunt.findings import Findings
 from nanhunt.hunt.own_experiment import try_change
 from nanhunt.hunt.script_lab import ScriptLab
 from nanhunt.model.terms import Verdict
-from nanhunt.replay.attempt import Progress
 from nanhunt.replay.diagnosis import Diagnosis
-from nanhunt.replay.driver import OutOfTime
 from nanhunt.replay.request import Request
 from nanhunt.replay.restart_points import RestartPoints
-from nanhunt.sandbox.sandbox import Sandbox
+from nanhunt.replay.session import INTERRUPTIONS, OutOfTime, Session
 from nanhunt.timeline.of_run import choose_tracks
 
 _MOST_SEEDS = 1000
@@ -51,22 +48,16 @@ def parse_seeds(text: str, command: Sequence[str]) -> list[int]:
 
 
 def sweep(
-    store: Path,
-    command: Sequence[str],
-    seeds: list[int],
-    request: Request,
-    sandbox: Sandbox,
-    progress: Progress,
-    announce: Progress,
+    store: Path, command: Sequence[str], seeds: list[int], request: Request, session: Session
 ) -> Sweep:
     done = Sweep()
     try:
         for seed in seeds:
-            if request.deadline and time.monotonic() > request.deadline:
+            if session.is_over:
                 raise OutOfTime
-            progress(f"recording seed {seed}")
+            session.announce(f"recording seed {seed}")
             words = [word.replace("{seed}", str(seed)) for word in command]
-            run = record_for_hunt(store, words, request, sandbox, announce)
+            run = record_for_hunt(store, words, request, session)
             tracks, judged = choose_tracks(run)
             found = Diagnosis(run, tracks, judged.verdict, judged.onset_batch, judged.failing)
             unexplained = run.manifest.exit_status and judged.verdict == Verdict.HEALTHY
@@ -74,7 +65,7 @@ def sweep(
                 judged.onset_batch is not None or seed == seeds[-1]
             )
             if first_failure or unexplained:
-                hunted = hunt(run, request, sandbox, progress, announce)
+                hunted = hunt(run, request, session)
                 found, done.hunted = hunted[0], done.hunted or hunted
             result = SeedResult(seed, run.name, found.verdict, found.onset, found.failing)
             done.results.append(result)
@@ -82,14 +73,9 @@ def sweep(
             if best and done.hunted and done.hunted[0] is found:
                 result.saved = True
             elif best and found.onset is not None:
-                lab = ScriptLab(
-                    found,
-                    RestartPoints(tracks, sandbox.folder, None),
-                    sandbox,
-                    progress,
-                    request.deadline,
-                )
+                lab = ScriptLab(found, RestartPoints(tracks, session.sandbox.folder, None), session)
                 result.saved = try_change(lab, best.change, None).survived
-    except (OutOfTime, KeyboardInterrupt):
-        announce(f"stopped after {len(done.results)} of {len(seeds)} seeds.")
+    except INTERRUPTIONS:
+        session.stop()
+        session.announce(f"stopped after {len(done.results)} of {len(seeds)} seeds.")
     return done

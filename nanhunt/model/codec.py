@@ -20,6 +20,15 @@ class Sparse:
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
 
 
+class Tagged:
+    """For a family of dataclasses, whose JSON names its type so that a field can hold any."""
+
+    types: ClassVar[dict[str, type]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Tagged.types[cls.__name__] = cls
+
+
 def to_json(value: Any) -> Json:
     document: Json = _dataclass_encoder(type(value))(value)  # type: ignore[arg-type]
     return document
@@ -91,6 +100,8 @@ def _converter(hint: Any, decoding: bool) -> Convert:
         return _by_position(lambda *items: items, parts, decoding)
     if not isinstance(hint, type):
         return None
+    if issubclass(hint, Tagged):
+        return _from_tagged if decoding else _to_tagged
     if is_dataclass(hint):
         return (_dataclass_decoder if decoding else _dataclass_encoder)(hint)
     if issubclass(hint, tuple):
@@ -99,6 +110,16 @@ def _converter(hint: Any, decoding: bool) -> Convert:
         return Path if decoding else str
     # Strict JSON holds NaN and Inf as strings, which `float` reads.
     return hint if decoding and (hint is float or issubclass(hint, Enum)) else None
+
+
+def _to_tagged(value: Tagged) -> Json:
+    return {"type": type(value).__name__} | to_json(value)
+
+
+def _from_tagged(document: Json) -> Any:
+    if document.get("type") not in Tagged.types:
+        raise ValueError(f"it names the unknown type {document.get('type')}")
+    return from_json(Tagged.types[document["type"]], document)
 
 
 def _by_position(make: Callable[..., Any], hints: tuple[Any, ...], decoding: bool) -> Convert:

@@ -5,9 +5,10 @@ from typing import Literal
 
 from nanhunt.model.codec import Sparse
 from nanhunt.model.frame import Frame
+from nanhunt.model.interventions.base import Intervention
 from nanhunt.model.recording import Ending, Process
 from nanhunt.model.row import ReplayedRow
-from nanhunt.model.trace import Fault, Origin
+from nanhunt.model.trace import Fault
 
 # In the folder of a fingerprint's tensors: the fingerprint, for a rank that has none of its own.
 SHARED_FINGERPRINT = "fingerprint.bin"
@@ -15,71 +16,10 @@ SHARED_FINGERPRINT = "fingerprint.bin"
 
 @dataclass(frozen=True)
 class SavedState:
-    kind: Literal["snapshot", "brink", "fingerprint", "stash"]
+    kind: Literal["snapshot", "pre_failure", "fingerprint", "stash"]
     batch: int
     # Of a stash, or of the tensors that a fingerprint names.
     folder: str = ""
-
-
-@dataclass(frozen=True)
-class OpSite:
-    """One op on one line of the script."""
-
-    op: str
-    file: str | None
-    line: int | None
-    # Which of its results went wrong, and whether to "nan" or to "inf".
-    output: int
-    value: str
-
-    @classmethod
-    def of(cls, origin: Origin) -> "OpSite":
-        return cls(origin.op or "", origin.file, origin.line, origin.output or 0, origin.value)
-
-
-@dataclass(frozen=True)
-class Settings(Sparse):
-    """What an experiment changes in the running script."""
-
-    lr: float | None = None
-    lr_scale: float | None = None
-    lr_cap: float | None = None
-    lr_floor: float | None = None
-    momentum: float | None = None
-    eps: float | None = None
-    weight_decay: float | None = None
-    # The name of the one optimizer that those apply to.
-    only: str | None = None
-    clip: float | None = None
-    clear_gradients: bool = False
-    clean_data: bool = False
-    dtype: str | None = None
-    safe_op: OpSite | None = None
-    zeroed_op: OpSite | None = None
-    # Each holds one quantity. The names are those of modules and of parameters.
-    normalised_attention: tuple[str, ...] = ()
-    frozen: tuple[str, ...] = ()
-    z_loss: float | None = None
-    input_limit: float | None = None
-    target_range: tuple[float, float] | None = None
-    # These are made once.
-    reset_optimizer: bool = False
-    scale_weights: dict[str, float] = field(default_factory=dict)
-    reinitialise: tuple[str, ...] = ()
-
-    def __bool__(self) -> bool:
-        return self != Settings()
-
-    @property
-    def edits_data(self) -> bool:
-        return bool(self.clean_data or self.dtype or self.input_limit)
-
-    @property
-    def changes_forward(self) -> bool:
-        """Whether even the first batch's loss may differ."""
-        ops = self.safe_op or self.zeroed_op or self.normalised_attention or self.z_loss
-        weights = self.scale_weights or self.reinitialise
-        return bool(self.edits_data or ops or weights or self.target_range)
 
 
 @dataclass(frozen=True)
@@ -130,7 +70,7 @@ class Segment:
     follows: bool = False
     stop: Stop | None = None
     # An experiment's changes, and the batch from which they apply.
-    changes: Settings = field(default_factory=Settings)
+    interventions: list[Intervention] = field(default_factory=list)
     changes_from: int = 0
     # By batch: what the recording's guard did, and the optimizers that it held back.
     guarded: dict[int, tuple[str, list[int]]] = field(default_factory=dict)

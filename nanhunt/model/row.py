@@ -102,7 +102,7 @@ class ReplayedRow(Row):
     # The script's own batch was shorter than the recorded one, which was cut to fit.
     cut_short: bool = False
     # Of an op that an experiment replaces: whether it had an undefined result, or never ran.
-    struck: bool = False
+    was_undefined: bool = False
     unapplied: bool = False
 
 

@@ -1,7 +1,8 @@
 """Replace torch's functions, and put them back."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch.compiler import is_compiling
@@ -30,6 +31,16 @@ def wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     undoing.append(undo)
     torch_api.hide_from_compiler(wrapper, callees_too=False)
     torch_api.hide_from_compiler(getattr(hook, "__func__", hook), callees_too=False)
+
+
+@contextmanager
+def replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 def undo_all() -> None:

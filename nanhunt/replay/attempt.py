@@ -1,9 +1,8 @@
 """One replay by one route, checked against the log as it goes."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from itertools import cycle, islice, takewhile
+from itertools import takewhile
 
 from nanhunt.model.messages import Segment, Stop
 from nanhunt.model.recording import Ending
@@ -12,14 +11,16 @@ from nanhunt.model.terms import Fidelity, Route
 from nanhunt.model.trace import Fault, Trace
 from nanhunt.replay.comparison import HASHES, Difference, difference, is_identical
 from nanhunt.replay.driver import Driver, PlayerFault
-from nanhunt.replay.noise import Noise, Trials
+from nanhunt.replay.noise import Noise
 from nanhunt.replay.restart_points import RestartPoint
+from nanhunt.replay.segments import SPARE_BATCHES, continued, new_segment
+from nanhunt.replay.session import Progress
+from nanhunt.replay.trials import Trials
 from nanhunt.runs.track import Track
 from nanhunt.timeline.breakage import final_breakage
 from nanhunt.timeline.recorded import log_of_rows
 
 logger = logging.getLogger(__name__)
-Progress = Callable[[str], None]
 # These depend on the other ranks of a job.
 _SHARED = ("grad_norm", "grad_max", "param_norm", "spoiled")
 
@@ -64,7 +65,9 @@ class Attempt:
 
     @property
     def failure(self) -> str:
-        return f"{self.problem}" + f" Its last output:\n{self.output}" * bool(self.output)
+        if self.output:
+            return f"{self.problem} Its last output:\n{self.output}"
+        return f"{self.problem}"
 
     @property
     def route(self) -> Route:
@@ -106,11 +109,7 @@ class Attempt:
                 progress(f"replaying batch {number} of {segment.first} to {last}")
                 self.rows.append(replace(rows[0], trace=None))
                 self._keep([row.trace for row in rows])
-                ignored: tuple[str, ...] = _SHARED if driver.alone else ()
-                # The last was measured at the script's exit, perhaps with other weights loaded.
-                ignored += ("param_norm",) * (number == len(tracks[0].rows) - 1)
-                # In its first batch the recorder had yet to learn what the script's data is.
-                ignored += HASHES * (number == 0 and self.restart is not None)
+                ignored = self._incomparable(number, tracks[0], alone=driver.alone)
                 if number < len(tracks[0].rows):
                     self._check(
                         tracks[0].rows[number], rows[0], ignored, traced=number in segment.trace
@@ -157,7 +156,7 @@ class Attempt:
     def _died(self, driver: Driver, number: int, *, traced: bool) -> None:
         """In a batch that the recording got through, so its figures show nothing."""
         driver.let_end()
-        tracing = ", while nanhunt was tracing its ops" * traced
+        tracing = ", while nanhunt was tracing its ops" if traced else ""
         self.problem = f"the script {_how_it_ended(driver.ending)} in batch {number}{tracing}."
         self.problem += driver.blame()
         self.mismatch, self.output = None, driver.output_tail()
@@ -167,56 +166,51 @@ class Attempt:
         self.fault = next((trace.fault for trace in self.traces if trace.fault), None)
 
     def _segment(self, track: Track) -> Segment:
-        window, restart = self.window, self.restart
-        first = restart.batch if restart else 0
-        segment = Segment(first, detail_from=window.first - 2)
+        window = self.window
+        segment = new_segment(track.rows, self.restart, *self._batches(track), guard_may_stop=True)
+        segment.detail_from, segment.stop = window.first - 2, window.stop
         segment.until_exit, segment.compares = window.until_exit, window.compares
-        segment.stop = window.stop
-        if window.failing is not None:
-            segment.trace = list(range(max(window.failing - 1, first), window.failing + 1))
         if window.follow_from is not None:
-            segment.trace = list(range(max(window.follow_from, first), window.last + 1))
+            segment.trace = list(range(max(window.follow_from, segment.first), window.last + 1))
             segment.follows = True
-        if restart and (window.follow_from is not None or window.stop):
-            # Past the log's end, on the batches that led up to it.
-            kept = list(takewhile(track.kept.__contains__, range(first, len(track.rows))))
-            more = window.last + 3 - first - len(kept)
-            segment.restart = restart.state
-            segment.order = kept + list(islice(cycle(kept[:-1] or kept), max(more, 0)))
-            segment.settings = kept + kept[-1:] * more
-        elif restart:
-            # A little more, for a loader that fetches ahead.
-            ahead = [n for n in (window.last + 1, window.last + 2) if track.keeps(window.last, n)]
-            segment.restart = restart.state
-            segment.order = segment.settings = [*range(first, window.last + 1), *ahead]
-        repeat_guard(segment, track.rows, stop_too=True)
+        elif window.failing is not None:
+            segment.trace = list(range(max(window.failing - 1, segment.first), window.failing + 1))
         return segment
 
-    def _check(
-        self, recorded: Row, replayed: Row, ignored: tuple[str, ...], *, traced: bool
-    ) -> None:
+    def _batches(self, track: Track) -> tuple[list[int], list[int]]:
+        """The recorded batches that give the data, and those that give the hyperparameters."""
+        if self.restart is None:
+            return [], []
+        first, last = self.restart.batch, self.window.last
+        if self.window.follow_from is None and not self.window.stop:
+            spare = (n for n in range(last + 1, last + 1 + SPARE_BATCHES) if track.keeps(last, n))
+            batches = [*range(first, last + 1), *spare]
+            return batches, batches
+        # Past the log's end, on the batches that led up to it.
+        kept = list(takewhile(track.kept.__contains__, range(first, len(track.rows))))
+        order = continued(kept, kept[:-1] or kept, first, last)
+        return order, continued(kept, kept[-1:], first, last)
+
+    def _incomparable(self, number: int, track: Track, *, alone: bool) -> list[str]:
+        """The figures of that batch which may differ from the log's."""
+        names = list(_SHARED) if alone else []
+        if number == len(track.rows) - 1:
+            # It was measured at the script's exit, perhaps with other weights loaded.
+            names.append("param_norm")
+        if number == 0 and self.restart is not None:
+            # In its first batch the recorder had yet to learn what the script's data is.
+            names += HASHES
+        return names
+
+    def _check(self, recorded: Row, replayed: Row, ignored: list[str], *, traced: bool) -> None:
         if recorded.damaged:
             return
-        onset = self.window.onset
-        after_onset = onset is not None and replayed.batch >= onset
-        found = difference(recorded, replayed, ignored, after_onset=after_onset)
+        found = difference(recorded, replayed, self.window.onset, ignored)
         self.mismatch = self.mismatch or found
         # Tracing can change low bits, so an untraced batch is the better witness.
         witnessed = traced and len(self.rows) > 2
         if self.identical and not (witnessed or is_identical(recorded, replayed, ignored)):
             self.identical, self.drifted = False, found is None
-
-
-def repeat_guard(segment: Segment, rows: list[Row], *, stop_too: bool) -> None:
-    """Have the player do what the recording's guard did."""
-    sources = segment.order if segment.restart else range(len(rows))
-    for number, row in enumerate((rows[source] for source in sources), segment.first):
-        if row.guard and row.dropped and (stop_too or row.guard != "stop"):
-            segment.guarded[number] = (row.guard, row.dropped)
-        if row.guard == "rewind" and number == row.batch:
-            segment.rewinds.append(number + 1)
-        if row.rate_factor:
-            segment.guard_factors[number] = row.rate_factor
 
 
 def _how_it_ended(ending: Ending | None) -> str:

@@ -30,9 +30,12 @@ def is_identical(recorded: Row, replayed: Row, ignored: Collection[str] = ()) ->
 
 
 def difference(
-    recorded: Row, replayed: Row, ignored: Collection[str] = (), *, after_onset: bool
+    recorded: Row, replayed: Row, onset: int | None, ignored: Collection[str] = ()
 ) -> Difference | None:
     """Other data, or else the first figure that is out of tolerance."""
+    if recorded.damaged:
+        return None
+    after_onset = onset is not None and replayed.batch >= onset
     for name in () if recorded.partial or replayed.partial else HASHES:
         then, now = getattr(recorded, name), getattr(replayed, name)
         if then and now and then != now and name not in ignored:
@@ -54,7 +57,8 @@ def _figures(recorded: Row, replayed: Row, ignored: Collection[str]) -> list[str
         return ["loss"]
     unknown = [name for name in _SAMPLED if None in (recorded.figure(name), replayed.figure(name))]
     # A jump sets the rate at the update, so a batch without one shows the script's own.
-    unknown += ["lr"] * recorded.skipped
+    if recorded.skipped:
+        unknown.append("lr")
     return [name for name in TOLERANCES if name not in (*unknown, *ignored)]
 
 

@@ -21,12 +21,12 @@ from nanhunt.model.trace import Fault
 from nanhunt.record.launch import last_output, launch
 from nanhunt.record.recording import options_for
 from nanhunt.record.view import view_of
+from nanhunt.replay.session import OutOfTime, Session
 from nanhunt.replay.turn_pattern import evaluation_period, turn_pattern
 from nanhunt.runs import frames, shards
 from nanhunt.runs.run import Run
 from nanhunt.runs.track import Track
 from nanhunt.sandbox.launch import Launch
-from nanhunt.sandbox.sandbox import Sandbox
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.05
@@ -44,10 +44,6 @@ class Cost:
     seconds: float = 0.0
 
 
-class OutOfTime(Exception):
-    """`--max-time` has passed."""
-
-
 class PlayerFault(NanhuntError):
     """The probe could not play a segment."""
 
@@ -63,21 +59,20 @@ class Driver:
         self,
         run: Run,
         tracks: list[Track],
-        sandbox: Sandbox,
+        session: Session,
         cost: Cost,
         *,
         device: str | None = None,
-        deadline: float | None = None,
         endless: bool = False,
         in_step: bool = False,
     ) -> None:
         """`in_step`: begin a jump where the script will evaluate as it did when recorded."""
         self._in_step, self._cost, self._played = in_step, cost, 0
-        self._run, self._tracks, self._sandbox = run, tracks, sandbox
-        self._device, self._deadline, self._endless = device, deadline, endless
+        self._run, self._tracks, self._sandbox = run, tracks, session.sandbox
+        self._device, self._session, self._endless = device, session, endless
         self._launch: Launch | None = None
         self._channels: dict[str, tuple[socket.socket, Any]] = {}
-        self._output = sandbox.folder / "output.txt"
+        self._output = session.sandbox.folder / "output.txt"
         # One rank, without the rest of its job.
         self.alone = len(tracks) < tracks[0].process.world_size
         self.launches, self.seconds_starting = 0, 0.0
@@ -258,7 +253,7 @@ class Driver:
         with selectors.DefaultSelector() as selector:
             selector.register(source, selectors.EVENT_READ)
             while True:
-                if self._deadline is not None and time.monotonic() > self._deadline:
+                if self._session.is_over:
                     raise OutOfTime
                 ended = self._launch.process.poll() is not None
                 if selector.select(0 if ended else _POLL_SECONDS):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from nanhunt.model.row import Row
 from nanhunt.replay.comparison import HASHES, TOLERANCES, Difference, is_identical
@@ -10,15 +9,6 @@ from nanhunt.timeline.thresholds import WARM_UP
 
 # Two replays show the size of the noise only roughly.
 _MARGIN = 5
-
-
-@dataclass
-class Trials:
-    tried: int = 0
-    failed: int = 0
-
-    def add(self, *, failed: bool) -> None:
-        self.tried, self.failed = self.tried + 1, self.failed + failed
 
 
 class Noise:

@@ -9,10 +9,13 @@ from nanhunt.record.view import lost_start
 from nanhunt.redaction import redact
 from nanhunt.replay import earlier_runs
 from nanhunt.replay.attempt import Attempt
+from nanhunt.replay.diagnosis import Diagnosis
+from nanhunt.replay.recorded_source import lost_sources, recorded_copies
+from nanhunt.replay.request import Request
+from nanhunt.replay.routes import Plan
 from nanhunt.runs.run import Run
-from nanhunt.runs.sources import hash_files
 from nanhunt.runs.track import Track
-from nanhunt.units import count, listing, named, number
+from nanhunt.units import count, named, number
 
 _NAMES = {"grad_norm": "gradient norm", "grad_max": "largest gradient", "param_norm": "weight norm"}
 _NAMES |= {"lr": "learning rate", "inputs": "hash of the inputs", "labels": "hash of the labels"}
@@ -21,24 +24,50 @@ _STATE_MISSED = "The seed route matches, so the batch depends on something that 
 _CONDITIONS = ("versions", "hardware", "threads", "switches")
 
 
-def current_sources(track: Track) -> dict[str, str]:
-    return hash_files(track.process.sources)
+def on_unused_checkpoints(request: Request, plan: Plan) -> list[str]:
+    if not request.checkpoints or request.from_batch == 0:
+        return []
+    if plan.restart and plan.restart.checkpoint:
+        return []
+    return [
+        f"No checkpoint in {request.checkpoints} holds this run's weights and optimizer "
+        f"state at or before batch {plan.window.first}, so none of them was used."
+    ]
 
 
-def changed_sources(track: Track) -> list[str]:
-    now, then = current_sources(track), track.process.sources
-    return [os.path.relpath(name) for name in then if now.get(name) != then[name]]
+def on_attempts(found: Diagnosis, attempts: list[Attempt], process: Process | None) -> list[str]:
+    """Explain noise, nanhunt's own faults, and where a route differs from the log."""
+    best = found.attempt
+    assert best is not None
+    notes = [_on_noise(best)] if best.trials else []
+    for fault in dict.fromkeys(each.fault for each in attempts if each.fault):
+        notes.append(on_own_fault(found.run, fault))
+    if found.alone or not best.rows:
+        return notes
+    seed_matches = best.matches and not best.restart
+    for attempt in attempts:
+        is_explained = attempt.matches or attempt.fault or attempt.trials
+        if not is_explained and (attempt is best or best.matches):
+            notes.append(_on_mismatch(attempt, found, process, seed_matches=seed_matches))
+    return notes
 
 
-def on_mismatch(
-    attempt: Attempt, track: Track, process: Process | None, *, seed_matches: bool
+def on_shift(attempt: Attempt) -> str:
+    return (
+        f"The replay failed at batch {attempt.failing}, since a jump shifts the script's own "
+        "periodic work. The batch that is reported is the recorded one."
+    )
+
+
+def _on_mismatch(
+    attempt: Attempt, run: Diagnosis, process: Process | None, *, seed_matches: bool
 ) -> str:
     if (found := attempt.mismatch) is None:
         # Where the other route worked, the script's output is of no use to its user.
         problem = attempt.problem if seed_matches else attempt.failure
         return f"By the {attempt.route} route, {problem}"
     values = _told_apart(found.recorded, found.replayed)
-    reason = _STATE_MISSED if seed_matches else _likeliest_reason(attempt, track, process)
+    reason = _STATE_MISSED if seed_matches else _likeliest_reason(attempt, run, process)
     return (
         f"By the {attempt.route} route the replay first differs at batch {found.batch}: the "
         f"{_NAMES.get(found.quantity, found.quantity)} was {values[0]} and is now {values[1]}. "
@@ -51,9 +80,10 @@ def _told_apart(*values: str | float | None) -> list[str]:
     return texts if len(set(texts)) > 1 else list(map(str, values))
 
 
-def _likeliest_reason(attempt: Attempt, track: Track, process: Process | None) -> str:
+def _likeliest_reason(attempt: Attempt, found: Diagnosis, process: Process | None) -> str:
     assert attempt.mismatch is not None
-    if changed := changed_sources(track):
+    track = found.track
+    if changed := lost_sources(found.run):
         return f"The likeliest reason is that {', '.join(changed)} changed."
     for key in _CONDITIONS:
         then, now = getattr(track.process, key), process and getattr(process, key)
@@ -77,7 +107,7 @@ def _likeliest_reason(attempt: Attempt, track: Track, process: Process | None) -
     )
 
 
-def on_noise(attempt: Attempt) -> str:
+def _on_noise(attempt: Attempt) -> str:
     assert attempt.trials is not None
     text = (
         "The run is not repeatable bit for bit: two replays differ from each other, as they do "
@@ -106,7 +136,9 @@ def on_healthy_run(track: Track) -> list[str]:
     broken = [row for row in track.rows if row.is_broken]
     if not broken:
         return []
-    batches = ", ".join(str(row.batch) for row in broken[:8]) + (", ..." * (len(broken) > 8))
+    batches = ", ".join(str(row.batch) for row in broken[:8])
+    if len(broken) > 8:
+        batches += ", ..."
     how = "were skipped" if all(row.skipped for row in broken) else "left no mark on the state"
     amount = count(len(broken), "batch", "batches")
     return [f"Non-finite values in {amount} ({batches}) did no lasting harm: they {how}."]
@@ -134,10 +166,23 @@ def on_damage(track: Track) -> list[str]:
     return notes
 
 
+def on_source(run: Run) -> list[str]:
+    notes = []
+    if kept := sorted(map(os.path.relpath, recorded_copies(run))):
+        notes.append(
+            f"The source has changed since the recording: {', '.join(kept)}. This report is of "
+            "the source as it was recorded; `nanhunt verify` tries the new one."
+        )
+    if lost := lost_sources(run):
+        notes.append(
+            f"The source has changed since the recording: {', '.join(lost)}. The run has no copy "
+            "of the old one, so the new one was run."
+        )
+    return notes
+
+
 def on_recording(track: Track, manifest: Manifest) -> list[str]:
     notes, last = [], len(track.rows) - 1
-    if changed := changed_sources(track):
-        notes.append(f"The source has changed since the recording: {', '.join(changed)}.")
     if reason := track.process.stopped:
         notes.append(f"The recording stopped after batch {last} while training went on ({reason}).")
     elif track.process.cut_short:
@@ -146,7 +191,7 @@ def on_recording(track: Track, manifest: Manifest) -> list[str]:
         notes.append(f"The run was interrupted or is still going; its log ends at batch {last}.")
     if guarded := [row.batch for row in track.rows if row.guard not in (None, "stop")]:
         did = "dropped the update of" if track.rows[guarded[0]].dropped else "warned at"
-        notes.append(f"The guard {did} batch{'es' * (len(guarded) > 1)} {listing(guarded)}.")
+        notes.append(f"The guard {did} {named('batch', guarded)}.")
     if rewound := [row.batch for row in track.rows if row.guard == "rewind"]:
         notes.append(f"It loaded an earlier state after {named('batch', rewound)}.")
     if ops := track.process.unrepeatable:

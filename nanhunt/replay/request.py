@@ -14,7 +14,6 @@ class Request:
     to_batch: int | None = None
     device: str | None = None
     checkpoints: Path | None = None
-    deadline: float | None = None
     rank: int | None = None
     skip: tuple[int, ...] = ()
     # Of a hunt: stop at the first proven fix; ignore a kept result.

@@ -67,11 +67,11 @@ class RestartPoints:
         far = early and late and rows[late.batch].time - rows[early.batch].time > _FAR_SECONDS
         return late if far or not early else early
 
-    def at_brink(self, batch: int) -> RestartPoint | None:
+    def before_failure(self, batch: int) -> RestartPoint | None:
         track = self._tracks[0]
-        kept = batch in track.kept and track.brink_file(batch).exists()
+        kept = batch in track.kept and track.pre_failure_file(batch).exists()
         return (
-            RestartPoint(SavedState("brink", batch))
+            RestartPoint(SavedState("pre_failure", batch))
             if kept and is_feedable(track.batch(batch))
             else None
         )

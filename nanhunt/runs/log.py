@@ -42,10 +42,7 @@ def read_excerpt(path: Path, alarms: list[int]) -> list[Row]:
 
 
 def line_of(row: Row) -> bytes:
-    document = to_json(row)
-    if row.state_was_checked:
-        document |= {key: document.get(key) for key in ("state_norm", "spoiled")}
-    return (dumps(document) + "\n").encode()
+    return (dumps(to_json(row)) + "\n").encode()
 
 
 def _parsed(lines: Iterable[bytes]) -> Iterator[Row]:

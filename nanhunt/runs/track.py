@@ -41,7 +41,7 @@ class Track:
     def snapshot_file(self, batch: int) -> Path:
         return self.folder / "snapshots" / f"{batch:09d}.safetensors"
 
-    def brink_file(self, batch: int) -> Path:
+    def pre_failure_file(self, batch: int) -> Path:
         """A rank's state just before its first failing update."""
         return self.folder / "brink" / f"{batch:09d}.safetensors"
 

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from nanhunt.errors import Terminated
+
 _PREFIX = "nanhunt-"
 # It gets this name once it is locked, so that a sweep never finds it free too early.
 _LOCK = "nanhunt-scratch.lock"
@@ -74,7 +76,7 @@ def _lock(file: IO[str]) -> None:
 def _unwinding_at_signals() -> Iterator[None]:
     def unwind(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_IGN)
-        raise SystemExit(128 + number)
+        raise Terminated(128 + number)
 
     # One that is ignored, as under nohup, stays so.
     deadly = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]

@@ -1,26 +1,14 @@
-"""One file a kind of edit. Each turns an experiment's change into drafts, the smallest first."""
+"""Writes an intervention as an edit. Each file registers the editors of some types."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from nanhunt.fix.edits import casts, data, hyperparameters, safe_forms, training_loop, weights
+from nanhunt.fix.edits.editor import editor
 from nanhunt.fix.project import Draft, Project
-from nanhunt.hunt.experiments import Change
+from nanhunt.model.interventions.base import Intervention
 
-EDITORS: tuple[Callable[[Project, Change], Iterator[Draft]], ...] = (
-    safe_forms.guard_op,
-    safe_forms.normalise_attention,
-    casts.widen,
-    data.leave_out_samples,
-    training_loop.clear_gradients,
-    training_loop.divide_loss,
-    training_loop.clip,
-    hyperparameters.lower_rate,
-    hyperparameters.set_others,
-    weights.scale,
-    weights.bound,
-)
+__all__ = ["casts", "data", "drafts", "hyperparameters", "safe_forms", "training_loop", "weights"]
 
 
-def drafts(project: Project, change: Change) -> Iterator[Draft]:
-    for editor in EDITORS:
-        yield from (draft for draft in editor(project, change) if draft.edits or draft.command)
+def drafts(change: Intervention, project: Project) -> Iterator[Draft]:
+    return (draft for draft in editor(change, project) if draft.edits or draft.command)

@@ -4,17 +4,19 @@ import ast
 from collections.abc import Iterator
 from dataclasses import replace
 
+from nanhunt.fix.edits.editor import editor
 from nanhunt.fix.project import Draft, Project
 from nanhunt.fix.source import Edit, Source, calls, name_of
-from nanhunt.hunt.experiments import Change
+from nanhunt.model.interventions.ops import WiderDtype
 from nanhunt.model.terms import BirthKind, Phase
 
 _NARROW = {"half", "float16", "bfloat16"}
 
 
-def widen(project: Project, change: Change) -> Iterator[Draft]:
+@editor.register
+def widen(change: WiderDtype, project: Project) -> Iterator[Draft]:
     origin = project.case.origin
-    if not (change.settings.dtype and origin):
+    if origin is None:
         return
     if origin.dtype not in _NARROW:
         for source, line in project.at(origin):

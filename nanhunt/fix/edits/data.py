@@ -3,15 +3,16 @@
 import ast
 from collections.abc import Iterable, Iterator
 
+from nanhunt.fix.edits.editor import editor
 from nanhunt.fix.project import Draft, Project
 from nanhunt.fix.source import Edit, Source, keyword, name_of
-from nanhunt.hunt.experiments import Change
 from nanhunt.model.frame import Source as Sample
+from nanhunt.model.interventions.data import DropSamples
 
 
-def leave_out_samples(project: Project, change: Change) -> Iterator[Draft]:
-    if change.samples:
-        yield from leaving_out(project, change.samples)
+@editor.register
+def leave_out_samples(change: DropSamples, project: Project) -> Iterator[Draft]:
+    return leaving_out(project, change.samples)
 
 
 def leaving_out(project: Project, samples: Iterable[Sample]) -> Iterator[Draft]:

@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from nanhunt.fix.edits.editor import editor
 from nanhunt.fix.project import CONFIGURATIONS, Draft, Project
 from nanhunt.fix.source import Edit, Source, calls, keyword, name_of, number_in
-from nanhunt.hunt.experiments import Change
+from nanhunt.model.interventions.updates import CapRate, LowerRate, ScaleRate, SetHyperparameter
 
 # An experiment begins near the onset. From batch 0 on, the rate may have to be lower still.
 _FURTHER = (1, 0.3, 0.1)
@@ -18,30 +19,37 @@ _DEEPEST = 3
 Rule = Callable[[float], float]
 
 
-def lower_rate(project: Project, change: Change) -> Iterator[Draft]:
-    settings = change.settings
-    rates = [row.lr for row in project.case.rows if row.lr]
-    factor = settings.lr_scale or (settings.lr_cap and rates and settings.lr_cap / max(rates))
-    if not factor or change.line == "backward":
-        return
-    for source in project.sources if settings.lr_cap else []:
+@editor.register
+def scale_rate(change: ScaleRate, project: Project) -> Iterator[Draft]:
+    return _lowering_the_rate(project, change, change.factor)
+
+
+@editor.register
+def cap_rate(change: CapRate, project: Project) -> Iterator[Draft]:
+    for source in project.sources:
         for gamma in (each.value for each in source.nodes(ast.keyword) if each.arg == "gamma"):
             for draft in _where_written(project, source, gamma, lambda value: min(value, 1)):
                 yield replace(draft, label="let the scheduler no longer raise the rate")
+    if peak := _peak_rate(project):
+        yield from _lowering_the_rate(project, change, change.limit / peak)
+
+
+def _lowering_the_rate(project: Project, change: LowerRate, factor: float) -> Iterator[Draft]:
     for further in _FURTHER:
         scale = factor * further
-        label = "" if scale == settings.lr_scale else f"lower the rate to {scale:.2g} times"
-        for draft in _scaling_the_rate(project, scale, max(rates, default=0), settings.only):
+        is_as_tested = isinstance(change, ScaleRate) and further == 1
+        label = "" if is_as_tested else f"lower the rate to {scale:.2g} times"
+        for draft in _scaling_the_rate(project, scale, _peak_rate(project), change.only):
             yield replace(draft, label=label)
 
 
-def set_others(project: Project, change: Change) -> Iterator[Draft]:
-    for name in ("eps", "momentum", "weight_decay"):
-        if (value := getattr(change.settings, name)) is not None:
-            yield from _setting(project, name, value)
+def _peak_rate(project: Project) -> float:
+    return max((row.lr for row in project.case.rows if row.lr), default=0)
 
 
-def _setting(project: Project, name: str, value: float) -> Iterator[Draft]:
+@editor.register
+def set_hyperparameter(change: SetHyperparameter, project: Project) -> Iterator[Draft]:
+    name, value = change.name, change.value
     for source, line in project.line("optimizer"):
         for call in source.nodes(ast.Call, line=line):
             if given := keyword(call, name):
@@ -115,7 +123,7 @@ def _in_command(project: Project, name: str, rule: Rule) -> list[Draft]:
     pattern = rf"((?<![^\0\s.])(?:--)?{_spellings(name)}[=\0 ])({_NUMBER})(?![^\0\s])"
     before = "\0".join(project.command)
     after = re.sub(pattern, lambda found: found[1] + _shown(rule(float(found[2]))), before)
-    return [Draft(command=after.split("\0"))] * (after != before)
+    return [] if after == before else [Draft(command=after.split("\0"))]
 
 
 def _in_configurations(project: Project, name: str, rule: Rule) -> list[Draft]:

@@ -3,56 +3,54 @@
 import ast
 from collections.abc import Iterator
 
+from nanhunt.fix.edits.editor import editor
 from nanhunt.fix.project import Draft, Project
 from nanhunt.fix.source import Edit, Source, calls, name_of
-from nanhunt.hunt.experiments import Change
-from nanhunt.model.trace import Origin
+from nanhunt.model.interventions.ops import NormaliseAttention, SafeOp
+from nanhunt.model.safe_forms import names_of
+from nanhunt.model.trace import Line
 
-# Added to 1, these still make a difference in the dtype.
-_EPSILONS = {"float16": "1e-3", "bfloat16": "1e-2"}
-_GUARDS = {
-    **dict.fromkeys(["log", "log2", "log10", "sqrt", "rsqrt", "pow"], "clamp(min={small})"),
-    **dict.fromkeys(["acos", "asin", "atanh"], "clamp(-1 + {eps}, 1 - {eps})"),
-    **dict.fromkeys(["softmax", "log_softmax"], "clamp(min=-1e4)"),
-    **dict.fromkeys(["exp", "expm1"], "clamp(max={exponent})"),
-    **dict.fromkeys(["div", "reciprocal"], "clamp(min={small})"),
-    "log1p": "clamp(min=-1 + {eps})",
-    "binary_cross_entropy": "clamp(0, 1)",
-}
-_SPELLINGS = {"acos": "arccos", "asin": "arcsin", "atanh": "arctanh", "nll_loss": "cross_entropy"}
-_SPELLINGS |= {"linalg_cholesky_ex": "cholesky", "var": "std", "linalg_vector_norm": "norm"}
 _MODULES = {"torch", "F", "functional", "linalg", "special", "np", "numpy"}
 
 
-def guard_op(project: Project, change: Change) -> Iterator[Draft]:
-    origin = project.case.origin
-    if change.settings.zeroed_op and origin:
-        yield from guarding(project, origin)
+@editor.register
+def write_safe_form(change: SafeOp, project: Project) -> Iterator[Draft]:
+    site, form = change.site, change.form
+    option, _, value = form.code.partition("=")
+    # NumPy has another name for it.
+    code = form.code if site.op.startswith("aten") else form.code.replace("clamp", "clip")
+    for source, line in project.at(Line(site.file, site.line)):
+        made = list(calls(source, *names_of(site.name), line=line))
+        if site.name == "log":
+            edits = [edit for call in made for edit in _as_log_softmax(source, call)]
+            yield Draft(edits, label="use log_softmax")
+        if form.target == "option":
+            yield Draft([source.setting(call, option, value) for call in made])
+            continue
+        targets: list[ast.expr] = list(made)
+        if form.target != "result":
+            targets = [_divisor(call) if site.name == "div" else _operand(call) for call in made]
+            targets += _operator_operands(source, line, site.name)
+        yield Draft([edit for target in targets for edit in _written(source, target, code)])
+    if form.target == "option":
+        # A loss that is a module gets its options where it is made.
+        places = project.calls(*(name for name in names_of(site.name) if name[0].isupper()))
+        yield Draft([source.setting(call, option, value) for source, call in places])
 
 
-def guarding(project: Project, origin: Origin) -> Iterator[Draft]:
-    op = origin.op_stem.removeprefix("cudnn_")
-    if op == "ctc_loss":
-        places = project.calls("ctc_loss", "CTCLoss")
-        yield Draft([source.setting(call, "zero_infinity", "True") for source, call in places])
-    for source, line in project.at(origin):
-        made = list(calls(source, op, _SPELLINGS.get(op, op), line=line))
-        operands = [_operand(call) for call in made] + _operator_operands(source, line, op)
-        if op == "log":
-            yield Draft([e for call in made for e in _as_log_softmax(source, call)])
-        if op in _GUARDS:
-            yield Draft([e for each in operands for e in _guarded(source, each, op, origin)])
-        if op in ("var", "std"):
-            yield Draft([source.setting(call, "correction", "0") for call in made])
-        if op == "linalg_cholesky_ex":
-            for share in ("1e-4", "1e-2"):
-                yield Draft([e for each in operands for e in _jittered(source, each, share)])
-        if op in ("mean", "mse_loss", "nll_loss"):
-            yield Draft([e for call in made for e in source.calling(call, "nan_to_num()")])
+def _written(source: Source, target: ast.expr, code: str) -> list[Edit]:
+    if code.startswith("{x}."):
+        return source.calling(target, code.removeprefix("{x}."))
+    return [source.replacing(target, code.format(x=source.bracketed(target)))]
 
 
-def normalise_attention(project: Project, change: Change) -> Iterator[Draft]:
-    for source in project.sources if change.settings.normalised_attention else []:
+def _divisor(call: ast.Call) -> ast.expr:
+    return call.args[-1] if call.args else call
+
+
+@editor.register
+def normalise_attention(change: NormaliseAttention, project: Project) -> Iterator[Draft]:
+    for source in project.sources:
         pairs = [call.args[:2] for call in calls(source, "scaled_dot_product_attention")]
         for product in source.nodes(ast.BinOp):
             if isinstance(product.op, ast.MatMult) and name_of(product.right) in (
@@ -80,25 +78,11 @@ def _operator_operands(source: Source, line: int, op: str) -> list[ast.expr]:
             case (
                 ast.BinOp(op=ast.Div(), right=divisor) | ast.AugAssign(op=ast.Div(), value=divisor)
             ):
-                found += [divisor] * (op in ("div", "reciprocal"))
-            case ast.BinOp(op=ast.Pow(), left=base):
-                found += [base] * (op == "pow")
+                if op in ("div", "reciprocal"):
+                    found.append(divisor)
+            case ast.BinOp(op=ast.Pow(), left=base) if op == "pow":
+                found.append(base)
     return [n for n in found if not isinstance(n, ast.Constant) and name_of(n) != "len"]
-
-
-def _guarded(source: Source, operand: ast.expr, op: str, origin: Origin) -> list[Edit]:
-    divisor = origin.operands[-1] if origin.operands else None
-    if op in ("div", "reciprocal") and divisor and divisor.min < 0:
-        code = source.code(operand)
-        return [source.replacing(operand, f"(({code}) + (({code}) == 0))")]
-    is_half = origin.dtype == "float16"
-    guard = _GUARDS[op].format(
-        small="1e-4" if is_half else "1e-6",
-        eps=_EPSILONS.get(origin.dtype, "1e-6"),
-        exponent=10 if is_half else 20,
-    )
-    is_numpy = not (origin.op or "").startswith("aten")
-    return source.calling(operand, guard.replace("clamp", "clip") if is_numpy else guard)
 
 
 def _as_log_softmax(source: Source, log: ast.Call) -> list[Edit]:
@@ -107,10 +91,3 @@ def _as_log_softmax(source: Source, log: ast.Call) -> list[Edit]:
     function, whole = source.code(inner.func), source.code(inner)
     renamed = function.removesuffix("softmax") + "log_softmax"
     return [source.replacing(log, renamed + whole.removeprefix(function))]
-
-
-def _jittered(source: Source, matrix: ast.expr, share: str) -> list[Edit]:
-    if not isinstance(matrix, ast.Name):
-        return []
-    diagonal = f"{matrix.id}.diagonal(0, -2, -1).diag_embed()"
-    return [source.replacing(matrix, f"{matrix.id} + {share} * {diagonal}")]

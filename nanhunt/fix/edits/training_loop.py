@@ -3,33 +3,34 @@
 import ast
 from collections.abc import Iterator
 
+from nanhunt.fix.edits.editor import editor
 from nanhunt.fix.project import Draft, Project
 from nanhunt.fix.source import Source, calls, keyword, name_of
-from nanhunt.hunt.experiments import Change
+from nanhunt.model.interventions.updates import ClearGradients, ClipGradients, DivideLoss
 
 
-def clear_gradients(project: Project, change: Change) -> Iterator[Draft]:
-    for source, statement, step in project.steps() if change.settings.clear_gradients else []:
+@editor.register
+def clear_gradients(change: ClearGradients, project: Project) -> Iterator[Draft]:
+    for source, statement, step in project.steps():
         yield Draft([source.after(statement, f"{_optimizer(source, step)}.zero_grad()")])
 
 
-def divide_loss(project: Project, change: Change) -> Iterator[Draft]:
-    if not (change.line == "backward" and (factor := change.settings.lr_scale)):
-        return
+@editor.register
+def divide_loss(change: DivideLoss, project: Project) -> Iterator[Draft]:
     for source, line in project.line("backward"):
         for call in calls(source, "backward", line=line):
             if isinstance(call.func, ast.Attribute) and not call.args:
-                yield Draft(source.calling(call.func.value, f"div({round(1 / factor)})"))
+                yield Draft(source.calling(call.func.value, f"div({change.passes})"))
 
 
-def clip(project: Project, change: Change) -> Iterator[Draft]:
-    if (limit := change.settings.clip) is None:
-        return
+@editor.register
+def clip(change: ClipGradients, project: Project) -> Iterator[Draft]:
+    limit = change.limit
     present = [(s, call) for s, call in project.calls("clip_grad_norm_") if len(call.args) > 1]
     yield Draft([source.replacing(call.args[1], f"{limit:g}") for source, call in present])
     for source, statement, step in project.steps():
         optimizer = _optimizer(source, step)
-        unscaling = [source.code(step).replace(".step(", ".unscale_(")] * bool(step.args)
+        unscaling = [source.code(step).replace(".step(", ".unscale_(")] if step.args else []
         every = f'[p for group in {optimizer}.param_groups for p in group["params"]]'
         for parameters in [*(f"{name}.parameters()" for *_, name in project.model()), every]:
             clipping = f"torch.nn.utils.clip_grad_norm_({parameters}, {limit:g})"

@@ -3,18 +3,19 @@
 import statistics
 from collections.abc import Iterator
 
+from nanhunt.fix.edits.editor import editor
 from nanhunt.fix.project import Draft, Project
 from nanhunt.fix.source import calls
-from nanhunt.hunt.experiments import Change
 from nanhunt.model.drift import Quantity
+from nanhunt.model.interventions.weights import FreezeParameter, ScaleWeights
 from nanhunt.timeline.thresholds import WARM_UP
 
 _MOST_LINES = 3
 
 
-def scale(project: Project, change: Change) -> Iterator[Draft]:
-    if not (factors := change.settings.scale_weights):
-        return
+@editor.register
+def scale(change: ScaleWeights, project: Project) -> Iterator[Draft]:
+    factors = dict(change.factors)
     for source, statement, model in project.model() if project.case.onset <= WARM_UP else []:
         scaling = [f'{model}.get_parameter("{n}").data.mul_({f:.2g})' for n, f in factors.items()]
         if len(factors) > _MOST_LINES:
@@ -30,13 +31,12 @@ def scale(project: Project, change: Change) -> Iterator[Draft]:
         yield Draft(edits, label="use tanh, which saturates, in place of relu")
 
 
-def bound(project: Project, change: Change) -> Iterator[Draft]:
+@editor.register
+def bound(change: FreezeParameter, project: Project) -> Iterator[Draft]:
     """At the value that it had when the experiment froze it."""
     readings = (each for each in project.case.gauges if each.batch <= (change.since or 0))
     gauges = (gauge for reading in readings for gauge in reading.values)
-    values = [
-        g for g in gauges if g.name in change.settings.frozen and g.quantity == Quantity.VALUE
-    ]
+    values = [g for g in gauges if g.name == change.name and g.quantity == Quantity.VALUE]
     if len(values) < 2:
         return
     side = "max" if values[-1].value > values[0].value else "min"

@@ -1,13 +1,13 @@
 """Values grow inside one pass, from layer to layer or from one time step to the next."""
 
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Iterator
 from itertools import pairwise
 
 from nanhunt.hunt import remedies
-from nanhunt.hunt.experiments import Change
 from nanhunt.hunt.hypothesis import Clues, Hypothesis
-from nanhunt.model.messages import Settings
+from nanhunt.model.interventions.base import Intervention
+from nanhunt.model.interventions.weights import BoundGain
 from nanhunt.model.terms import CauseKind
 from nanhunt.model.trace import Trace
 from nanhunt.units import largest_three, number
@@ -16,29 +16,25 @@ _LARGE_GAIN = 1e4
 _FEWEST_STAGES = 4
 
 
-def suspect(clues: Clues) -> Hypothesis | None:
+def suspect(clues: Clues) -> Iterator[Hypothesis]:
     case = clues.case
     trace = clues.beginning.trace or (clues.samples.trace if case.built_up else case.trace)
     if (found := _amplifiers(trace)) is None:
-        return None
+        return
     norms, gain, stages = found
     stage = "time step" if len(norms) == 1 else "layer"
     text = (
         f"Values grow inside one pass, {number(gain)} times a {stage} over {stages:,} {stage}s. "
         f"Spectral norms: {largest_three(norms)}."
     )
-    # Training would undo an earlier change before the batch that shows the growth.
-    tests = [replace(test, late=not case.built_up) for test in _taming(trace, norms, gain)]
-    rivals = clues.dropping + remedies.clipping(case)[:1] + remedies.wider_dtype(case.origin)
-    return Hypothesis(
+    yield Hypothesis(
         CauseKind.AMPLIFICATION,
         text,
-        tests,
-        rivals=rivals,
+        _taming(trace, norms, gain, at_onset=not case.built_up),
+        began=0 if clues.beginning.trace else case.onset,
         measured=True,
-        set_off_by_samples=True,
-        # A wider dtype only holds more of the growth.
-        rules_out=[CauseKind.PRECISION],
+        rivals=clues.dropping + remedies.clipping(case)[:1] + remedies.wider_dtype(case.origin),
+        samples=clues.triggers,
     )
 
 
@@ -65,17 +61,14 @@ def _amplifiers(trace: Trace) -> tuple[dict[str, float], float, int] | None:
     return norms, total ** (1 / len(gains)), len(gains)
 
 
-def _taming(trace: Trace, norms: dict[str, float], gain: float) -> list[Change]:
-    advice = "bound the gain: a smaller initialisation, normalisation, or a saturating activation"
+def _taming(
+    trace: Trace, norms: dict[str, float], gain: float, *, at_onset: bool
+) -> list[Intervention]:
     if len(norms) > 1:
         # The layers after the overflow amplify too.
         alike = (n for n, norm in trace.spectral_norms.items() if norm > min(norms.values()) / 2)
-        factors, label = dict.fromkeys(alike, 1 / gain), f"divide those weights by {number(gain)}"
+        factors, aim = tuple((name, 1 / gain) for name in alike), f"down {number(gain)} times"
     else:
-        factors = {name: 0.9 / norm for name, norm in norms.items() if norm > 1}
-        label = "scale those weights to a spectral norm of 0.9"
-    return (
-        [Change(label, Settings(scale_weights=factors), advice=advice, line="origin")]
-        if factors
-        else []
-    )
+        factors = tuple((name, 0.9 / norm) for name, norm in norms.items() if norm > 1)
+        aim = "to a spectral norm of 0.9"
+    return [BoundGain(factors, aim, at_onset=at_onset)] if factors else []

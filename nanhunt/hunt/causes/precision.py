@@ -1,5 +1,7 @@
 """The dtype is too narrow for the computation."""
 
+from collections.abc import Iterator
+
 from nanhunt.hunt import remedies
 from nanhunt.hunt.hypothesis import Clues, Hypothesis
 from nanhunt.model.terms import BirthKind, CauseKind
@@ -9,40 +11,27 @@ from nanhunt.units import number
 _HALF = ("float16", "bfloat16")
 
 
-def suspect(clues: Clues) -> Hypothesis | None:
-    case = clues.case
-    if not (wider := remedies.wider_dtype(case.origin)) or case.origin is None:
-        return None
-    if case.built_up and case.origin.dtype not in _HALF:
-        return None
-    rivals = remedies.clipping(case)[:1]
-    return Hypothesis(
-        CauseKind.PRECISION,
-        _explain(case.origin),
-        wider,
-        rivals=rivals + clues.dropping,
-        set_off_by_samples=True,
-    )
-
-
-def suspect_rounding(clues: Clues) -> Hypothesis | None:
-    """In half precision, rounding may be all that took an operand out of its op's domain."""
-    origin, safe = clues.case.origin, remedies.safe_form(clues.case.origin)
-    if clues.case.built_up or not (origin and safe and origin.dtype in _HALF):
-        return None
-    tests = remedies.wider_dtype(origin)
-    return Hypothesis(
+def suspect(clues: Clues) -> Iterator[Hypothesis]:
+    case, origin = clues.case, clues.case.origin
+    wider = remedies.wider_dtype(origin)
+    # What has built up to the limit of float32 would only go on growing in float64.
+    if origin is None or not wider or (case.built_up and origin.dtype not in _HALF):
+        return
+    yield Hypothesis(
         CauseKind.PRECISION,
         _explain(origin),
-        tests,
-        rivals=safe + clues.dropping,
-        set_off_by_samples=True,
+        wider,
+        # The rounding comes before the op at which it shows.
+        began=case.failure,
+        rivals=remedies.safe_form(origin) + remedies.clipping(case)[:1] + clues.dropping,
+        samples=clues.triggers,
     )
 
 
 def _explain(origin: Origin) -> str:
     lack = f"its limit is {number(origin.limit)}"
-    lack = "it rounds an operand too coarsely" if origin.kind == BirthKind.INVALID else lack
+    if origin.kind == BirthKind.INVALID:
+        lack = "it rounds an operand too coarsely"
     return (
         f"{origin.dtype} cannot hold this computation ({lack}); in a wider dtype the failure "
         "is gone, not just later."

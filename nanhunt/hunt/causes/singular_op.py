@@ -1,6 +1,7 @@
 """An op gets a value outside its domain, or one at which its slope is infinite."""
 
 import math
+from collections.abc import Iterator
 
 from nanhunt.hunt import remedies
 from nanhunt.hunt.hypothesis import Clues, Hypothesis
@@ -9,29 +10,25 @@ from nanhunt.model.trace import Origin
 from nanhunt.units import number
 
 
-def suspect(clues: Clues) -> Hypothesis | None:
+def suspect(clues: Clues) -> Iterator[Hypothesis]:
     case, origin = clues.case, clues.case.origin
-    if case.built_up or origin is None:
-        return None
+    if origin is None:
+        return
+    safe = remedies.safe_form(origin)
+    if case.built_up and safe:
+        # After a build-up, such an op is more often where the trouble ends than where it began.
+        yield Hypothesis(CauseKind.SINGULAR_OP, _explain(origin), safe, began=None)
     # A value that is refused lies outside a domain, though no safe form may be known for it.
-    if not (safe := remedies.safe_form(origin)) and origin.kind != BirthKind.RAISED:
-        return None
-    return Hypothesis(
-        CauseKind.SINGULAR_OP,
-        _explain(origin),
-        safe,
-        set_off_by_samples=True,
-        rivals=clues.dropping + remedies.clipping(case)[:1] + remedies.wider_dtype(origin),
-        measured=origin.phase != Phase.OPTIMIZER,
-    )
-
-
-def suspect_late(clues: Clues) -> Hypothesis | None:
-    """After a build-up, such an op is more often where the trouble ends than where it began."""
-    origin = clues.case.origin
-    if not clues.case.built_up or origin is None or not (safe := remedies.safe_form(origin)):
-        return None
-    return Hypothesis(CauseKind.SINGULAR_OP, _explain(origin), safe)
+    elif not case.built_up and (safe or origin.kind == BirthKind.RAISED):
+        yield Hypothesis(
+            CauseKind.SINGULAR_OP,
+            _explain(origin),
+            safe,
+            began=None,
+            measured=origin.phase != Phase.OPTIMIZER,
+            rivals=clues.dropping + remedies.clipping(case)[:1] + remedies.wider_dtype(origin),
+            samples=clues.triggers,
+        )
 
 
 def _explain(origin: Origin) -> str:
@@ -46,5 +43,6 @@ def _explain(origin: Origin) -> str:
     if origin.kind == BirthKind.RAISED:
         return f"{op} got or made a value that the next step refuses."
     # With no NaN and no +Inf going in, nothing else makes a softmax undefined.
-    masked = "softmax" in op and any(o.min == -math.inf and o.max < math.inf for o in operands)
-    return f"{op} is undefined for its operand{', in which a whole row is -inf' * masked}."
+    if "softmax" in op and any(o.min == -math.inf and o.max < math.inf for o in operands):
+        return f"{op} is undefined for its operand, in which a whole row is -inf."
+    return f"{op} is undefined for its operand."

@@ -1,5 +1,7 @@
 """The loss has no lower bound, so training does as it is told and runs off."""
 
+from collections.abc import Iterator
+
 from nanhunt.hunt.hypothesis import Clues, Hypothesis
 from nanhunt.model.terms import CauseKind
 
@@ -12,11 +14,11 @@ _EXPLANATION = (
 )
 
 
-def suspect(clues: Clues) -> Hypothesis | None:
+def suspect(clues: Clues) -> Iterator[Hypothesis]:
     case = clues.case
     losses = [row.loss for row in case.rows[: case.failing] if row.loss is not None]
     usual = max(map(abs, losses[: min(case.onset, 3) or 1]), default=0)
     runs_off = len(losses) > 2 and max(losses[1:][-6:]) < 0 and losses[-1] < -_RUN_OFF * usual
-    if not (case.built_up and runs_off):
-        return None
-    return Hypothesis(CauseKind.UNKNOWN, _EXPLANATION, measured=True, rules_out=list(CauseKind))
+    if case.built_up and runs_off:
+        # Only the user knows which loss was meant, so there is nothing to try.
+        yield Hypothesis(CauseKind.UNKNOWN, _EXPLANATION, [], began=case.onset, measured=True)

@@ -1,30 +1,87 @@
-"""The updates are too large: the rate, the momentum or the schedule."""
+"""The updates go wrong: by the rate, its schedule, the momentum, the decay or accumulation."""
 
 import math
+from collections.abc import Iterator
 
 from nanhunt.hunt import remedies
 from nanhunt.hunt.case import Case
-from nanhunt.hunt.experiments import Change
 from nanhunt.hunt.hypothesis import Clues, Hypothesis
+from nanhunt.hunt.mistakes import share_of_batches
+from nanhunt.model.interventions.base import Intervention
+from nanhunt.model.interventions.updates import (
+    DivideLoss,
+    ReplaceInvalidRate,
+    ScaleRate,
+    SetHyperparameter,
+)
 from nanhunt.model.series import curve_of
-from nanhunt.model.terms import BirthKind, CauseKind
+from nanhunt.model.terms import CauseKind
 from nanhunt.timeline.thresholds import CLEAR_RISE, HISTORY, WARM_UP
 from nanhunt.units import number
 
+_KIND = CauseKind.UNSTABLE_UPDATE
 # Sound updates change the weights by a hundredth of their size or less.
 _HUGE_UPDATE, _SOUND_UPDATE = 0.3, 0.03
+# That of torch's AdamW.
+_USUAL_DECAY = 0.01
 
 
-def suspect_huge_updates(clues: Clues) -> Hypothesis | None:
-    """A rate that is far too high shows in the very first updates."""
+def suspect(clues: Clues) -> Iterator[Hypothesis]:
+    """A lower rate saves almost any run, so it is tried only on updates that measure too large."""
     case = clues.case
+    kinds = (_invalid_rate, _summed_losses, _overshooting_decay, _huge_first_update, _growth)
+    yield from filter(None, (kind(case) for kind in kinds))
+    if clues.fails_by_own_updates:
+        text = "The optimizer takes many steps in one batch, and they are too large for this model."
+        yield Hypothesis(_KIND, text, remedies.lower_rates(case), began=case.onset)
+
+
+def _invalid_rate(case: Case) -> Hypothesis | None:
+    """The schedule takes the rate below zero, or to NaN."""
+    rates = [row.lr or 0.0 for row in case.rows[: case.onset + 1]]
+    if rates[-1] >= 0:
+        return None
+    first = max((batch + 1 for batch, rate in enumerate(rates) if rate >= 0), default=0)
+    text = f"The schedule takes the rate to {number(rates[first])} at batch {first}"
+    text += ", so each update climbs the loss." if rates[first] < 0 else "."
+    positive = [rate for rate in rates if rate > 0]
+    tests: list[Intervention] = [ReplaceInvalidRate(positive[-1])] if positive else []
+    return Hypothesis(_KIND, text, tests, began=first, measured=True)
+
+
+def _summed_losses(case: Case) -> Hypothesis | None:
+    """The micro-batches' mean losses go to backward undivided, which multiplies the gradient."""
+    rows = case.rows[: case.failure]
+    # Adam takes no notice of the gradient's scale.
+    is_adaptive = case.hyperparameter("eps") is not None
+    if is_adaptive or not case.built_up or share_of_batches(rows, "summed_accumulation") <= 0.5:
+        return None
+    passes = max(row.passes for row in rows)
+    text = f"Each update adds up the mean losses of {passes} micro-batches, without dividing."
+    return Hypothesis(_KIND, text, [DivideLoss(passes, since=0)], began=0)
+
+
+def _overshooting_decay(case: Case) -> Hypothesis | None:
+    """The rate times the weight decay is so large that each update overshoots zero."""
+    decay, rate = (case.hyperparameter(name) or 0 for name in ("weight_decay", "lr"))
+    if not case.built_up or decay * rate <= 1:
+        return None
+    text = (
+        f"A weight decay of {number(decay)} at a rate of {number(rate)} multiplies the weights by "
+        f"{number(1 - decay * rate)} in each update."
+    )
+    usual = SetHyperparameter("weight_decay", _USUAL_DECAY, since=0)
+    return Hypothesis(_KIND, text, [usual], began=0, measured=True)
+
+
+def _huge_first_update(case: Case) -> Hypothesis | None:
+    """A rate that is far too high shows in the very first updates."""
     first = (row for row in case.rows[: min(case.failure + 1, 2 * WARM_UP)] if row.update_ratio)
     row = next(first, None)
-    if (
-        row is None
-        or not _HUGE_UPDATE < (ratio := row.update_ratio or 0) < math.inf
-        or case.onset > HISTORY
-    ):
+    if row is None or case.onset > HISTORY:
+        return None
+    ratio = row.update_ratio or 0
+    if not _HUGE_UPDATE < ratio < math.inf:
         return None
     text = (
         f"The rate is far too high: the update of batch {row.batch} is {number(ratio)} times the "
@@ -32,38 +89,19 @@ def suspect_huge_updates(clues: Clues) -> Hypothesis | None:
     )
     peak = max(each.lr or 0 for each in case.rows[: case.horizon]) / (row.lr or math.inf)
     decades = math.ceil(math.log10(ratio * max(peak, 1) / _SOUND_UPDATE))
-    tests = [
-        remedies.scaling_the_rate(10.0**-n) for n in (decades, decades + 1, decades - 1) if n > 0
-    ]
-    return Hypothesis(CauseKind.UNSTABLE_UPDATE, text, tests, _control(case), measured=True)
+    tries = (decades, decades + 1, decades - 1)
+    tests: list[Intervention] = [ScaleRate(10.0**-n) for n in tries if n > 0]
+    return Hypothesis(_KIND, text, tests, began=min(row.batch, case.onset), measured=True)
 
 
-def suspect(clues: Clues) -> Hypothesis | None:
-    """A lower rate saves almost any run, so this needs signs of its own."""
-    case = clues.case
-    tests, rivals = remedies.calming(case), remedies.wider_dtype(case.origin)
-    if not (signs := _signs(case)):
+def _growth(case: Case) -> Hypothesis | None:
+    """The rate, the updates or the gradients grow on the way to the failure."""
+    signs = _signs(case)
+    if not signs:
         return None
     text = f"The updates are too large for this model. {' '.join(signs)}"
-    return Hypothesis(CauseKind.UNSTABLE_UPDATE, text, tests, _control(case), rivals)
-
-
-def suspect_inner_steps(clues: Clues) -> Hypothesis | None:
-    """L-BFGS runs a whole search inside one `step`, so nothing builds up from batch to batch."""
-    case = clues.case
-    if not _overflowed(case) or case.hyperparameter("tolerance_grad") is None:
-        return None
-    text = "The optimizer takes many steps in one batch, and they are too large for this model."
-    return Hypothesis(CauseKind.UNSTABLE_UPDATE, text, remedies.lower_rates(case), _control(case))
-
-
-def _overflowed(case: Case) -> bool:
-    return case.origin is not None and case.origin.kind == BirthKind.OVERFLOW
-
-
-def _control(case: Case) -> Change | None:
-    """Divergence is chaotic: if any small nudge saves the run, survival proves nothing."""
-    return remedies.skipping_an_innocent_batch(case) if case.onset > 4 else None
+    rivals = remedies.wider_dtype(case.origin)
+    return Hypothesis(_KIND, text, remedies.calming(case), began=case.onset, rivals=rivals)
 
 
 def _signs(case: Case) -> list[str]:

@@ -33,8 +33,8 @@ from nanhunt.probe.loop.listener import Listener
 from nanhunt.probe.options import ProbeOptions
 from nanhunt.probe.patching import wrap
 from nanhunt.probe.player.activations import Activations
-from nanhunt.probe.player.changes import Changes
 from nanhunt.probe.player.channel import Channel, leave
+from nanhunt.probe.player.experiment import Experiment
 from nanhunt.probe.player.feed import Feed
 from nanhunt.probe.player.gauging import Gauging
 from nanhunt.probe.player.stopper import Stopper
@@ -61,14 +61,14 @@ class Player(Listener):
         self._segment = Segment()
         self._feed = Feed(track, self._segment, 0, endless=False)
         self._activations = Activations(hooks)
-        self._changes = Changes(hooks, self._activations.running)
+        self._experiment = Experiment(hooks, self._activations.running)
         self._gauging: Gauging | None = None
         self._actions = GuardActions(self._loop.registry)
         # The place in the segment, or None during the batches that are wasted before it.
         self._position: int | None = None
         # The script's own count of batches, and without a loader, that at which the segment begins.
         self._played = self._begins_at = 0
-        self._substitutes = Substitutes(self._changes.adjust, fit=options.endless)
+        self._substitutes = Substitutes(self._experiment.adjust, fit=options.endless)
         self._own_first: Batch | None = None
         self._origin_search: OriginSearch | None = None
         self._refetchers: dict[int, Refetcher] = {}
@@ -103,19 +103,16 @@ class Player(Listener):
             return
         batch.number = number = segment.first + self._position
         self._repeat_rewind(number)
-        if segment.changes and number == max(segment.changes_from, segment.first):
+        if segment.interventions and number == max(segment.changes_from, segment.first):
             ahead = [value for _, value in self._fetched]
-            self._changes.begin(
-                segment.changes, ahead, continuing=segment.changes_from < segment.first
-            )
+            continuing = segment.changes_from < segment.first
+            self._experiment.begin(segment.interventions, ahead, continuing=continuing)
         if number in segment.guarded:
             self._actions.remember_statistics()
         detailed = segment.detail_from is not None and number >= segment.detail_from
         batch.thorough = detailed or number % 8 == 7
         compiled = self._track.process.compiled and number not in segment.trace
-        named = (
-            (detailed and not compiled) or segment.gauged or segment.changes.normalised_attention
-        )
+        named = (detailed and not compiled) or segment.gauged or self._experiment.sees_modules
         if (stop := segment.stop) and (stop.track, stop.batch) == (self._track.name, number):
             assert self._channel is not None
             Stopper(stop, self._hooks, self._activations.running, self._channel).begin()
@@ -141,7 +138,7 @@ class Player(Listener):
             self._gauging.__exit__(None, None, None)
             row.gauges, self._gauging = self._gauging.gauges(), None
         row.cut_short = self._substitutes.cut_short
-        self._changes.end_batch(row)
+        self._experiment.end_batch(row)
         if self._segment.detail_from is not None and batch.number >= self._segment.detail_from:
             row.layers = self._layers.table(batch)
         row.activation_max = self._activations.take_largest()
@@ -187,7 +184,7 @@ class Player(Listener):
         if fetch.recollate:
             fetch.data = _collated(loader, fetch.recollate)
         self._loop.randomness.restore(fetch.after)
-        return fetch, packing.unpack(fetch.data, self._changes.adjust)
+        return fetch, packing.unpack(fetch.data, self._experiment.adjust)
 
     def fetched(self, loader: Loader, fetch: Fetch, value: Any) -> Any:
         if fetch.end:
@@ -196,9 +193,9 @@ class Player(Listener):
         if edited:
             indices = edited.recollate
             data = _collated(loader, indices) if indices else edited.data
-            value = packing.unpack(data, self._changes.adjust)
-        elif fetch.segment is None and self._segment.changes.edits_data:
-            value = packing.unpack(packing.pack(value), self._changes.adjust)
+            value = packing.unpack(data, self._experiment.adjust)
+        elif fetch.segment is None and self._experiment.adjusts_data:
+            value = packing.unpack(packing.pack(value), self._experiment.adjust)
         if self._origin_search:
             self._origin_search.arrive(value, fetch)
         if loader.number is not None or self._own_first is None:
@@ -232,7 +229,7 @@ class Player(Listener):
 
     def before_backward(self, batch: Batch, loss: torch.Tensor) -> None:
         if not batch.backwards:
-            self._changes.before_first_backward()
+            self._experiment.before_backward()
         if self._origin_search:
             self._origin_search.before_backward(loss)
 
@@ -244,14 +241,14 @@ class Player(Listener):
         # It reads its rate before it calls the closure; the others read theirs after.
         if self._position is not None and isinstance(optimizer, torch.optim.LBFGS):
             recorded = self._feed.settings(self._position, number)
-            self._changes.set_hyperparameters(optimizer, recorded)
+            self._experiment.set_hyperparameters(optimizer, recorded)
 
     def before_update(self, batch: Batch, number: int, optimizer: Optimizer) -> None:
         if self._position is not None:
             recorded = self._feed.settings(self._position, number)
             factor = self._segment.rate_factors.get(batch.number, 1)
-            self._changes.set_hyperparameters(optimizer, recorded, factor)
-            self._changes.clip(optimizer)
+            self._experiment.set_hyperparameters(optimizer, recorded, factor)
+            self._experiment.before_update(optimizer)
             if self._gauging:
                 self._gauging.before_update(optimizer)
             batch.guard, dropped = self._segment.guarded.get(batch.number, (None, []))
@@ -263,7 +260,7 @@ class Player(Listener):
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._actions.release()
-        self._changes.after_update()
+        self._experiment.after_update()
 
     def _frame(self) -> Frame | None:
         if self._position is None:
@@ -308,7 +305,7 @@ class Player(Listener):
     def _begin(self, segment: Segment) -> None:
         if self._origin_search:
             self._origin_search.close()
-        self._changes.end()
+        self._experiment.end()
         self._segment, self._position, self._origin_search = segment, None, None
         number, endless = self._feed.number + 1, self._options.endless
         self._feed = Feed(self._track, segment, number, endless=endless)
@@ -335,7 +332,7 @@ class Player(Listener):
             return
         files = {
             "snapshot": track.snapshot_file(saved.batch),
-            "brink": track.brink_file(saved.batch),
+            "pre_failure": track.pre_failure_file(saved.batch),
             "stash": Path(saved.folder, f"{track.name}.safetensors"),
         }
         snapshot.load_snapshot(registry, str(files[saved.kind]))

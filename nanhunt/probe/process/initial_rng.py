@@ -18,30 +18,35 @@ _MOST_ENTROPY_DRAWS = 256
 
 
 def install(path: Path, options: ProbeOptions) -> None:
-    replaying = options.driver is not None
-    saved: dict[str, list[Any]] = {}
-    # A recording that verifies an edit is given those of the failed run.
-    for line in read_lines(path):
-        saved.setdefault(line["source"], []).append(line["state"])
-    if not replaying:
-        path.parent.mkdir(exist_ok=True)
-    saving = not replaying and len(os.listdir(path.parent)) < _MOST_PROCESSES
-    pid = os.getpid()
+    states = _InitialStates(path, options)
+    states.on_python()
+    after_import("numpy.random", states.on_numpy)
+    after_import("torch", states.on_torch)
 
-    def settle(source: str, state: Any, restore: Callable[[Any], object]) -> None:
-        if os.getpid() != pid:
-            return
-        if saved.get(source):
-            restore(saved[source].pop(0))
-        elif saving:
-            with suppress(OSError):
-                append_line(path, {"source": source, "state": state})
 
-    def on_numpy(module: Any) -> None:
-        if options.seed is not None:
-            module.seed(options.seed % 2**32)
+class _InitialStates:
+    def __init__(self, path: Path, options: ProbeOptions) -> None:
+        self._path, self._seed, self._pid = path, options.seed, os.getpid()
+        self._saved: dict[str, list[Any]] = {}
+        # A recording that verifies an edit is given those of the failed run.
+        for line in read_lines(path):
+            self._saved.setdefault(line["source"], []).append(line["state"])
+        self._is_saving = False
+        if options.driver is None:
+            path.parent.mkdir(exist_ok=True)
+            self._is_saving = len(os.listdir(path.parent)) < _MOST_PROCESSES
+
+    def on_python(self) -> None:
+        if self._seed is not None:
+            random.seed(self._seed)
+        state = random.getstate()
+        self._settle("python", state, lambda s: random.setstate((s[0], tuple(s[1]), s[2])))
+
+    def on_numpy(self, module: Any) -> None:
+        if self._seed is not None:
+            module.seed(self._seed % 2**32)
         kind, key, *rest = module.get_state()
-        settle("numpy", [kind, key.tolist(), *rest], lambda s: module.set_state(tuple(s)))
+        self._settle("numpy", [kind, key.tolist(), *rest], lambda s: module.set_state(tuple(s)))
         draw, draws = module.bit_generator.randbits, 0
 
         # `default_rng()` without a seed takes its entropy from here.
@@ -49,24 +54,28 @@ def install(path: Path, options: ProbeOptions) -> None:
             nonlocal draws
             drawn, draws = [draw(bits)], draws + 1
             if draws <= _MOST_ENTROPY_DRAWS:
-                settle("entropy", drawn[0], drawn.append)
+                self._settle("entropy", drawn[0], drawn.append)
             return int(drawn[-1])
 
         module.bit_generator.randbits = randbits
 
-    def on_torch(torch: Any) -> None:
-        if options.seed is not None:
-            torch.manual_seed(options.seed)
+    def on_torch(self, torch: Any) -> None:
+        if self._seed is not None:
+            torch.manual_seed(self._seed)
 
         def restore(text: str) -> None:
             state = bytearray(base64.b64decode(text))
             torch.set_rng_state(torch.frombuffer(state, dtype=torch.uint8))
 
         state = bytes(torch.get_rng_state().tolist())
-        settle("torch", base64.b64encode(state).decode(), restore)
+        self._settle("torch", base64.b64encode(state).decode(), restore)
 
-    if options.seed is not None:
-        random.seed(options.seed)
-    settle("python", random.getstate(), lambda s: random.setstate((s[0], tuple(s[1]), s[2])))
-    after_import("numpy.random", on_numpy)
-    after_import("torch", on_torch)
+    def _settle(self, source: str, state: Any, restore: Callable[[Any], object]) -> None:
+        """Restore the state that was saved for this source, or else save this one."""
+        if os.getpid() != self._pid:
+            return
+        if self._saved.get(source):
+            restore(self._saved[source].pop(0))
+        elif self._is_saving:
+            with suppress(OSError):
+                append_line(self._path, {"source": source, "state": state})

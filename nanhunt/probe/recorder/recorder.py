@@ -112,7 +112,8 @@ class Recorder(Listener):
         if self._process.world_size > 1 and not self._process.sharded and not batch.stepped:
             failing = batch.scale is None and self._loop.lost_gradients(batch)
             if failing and not self._failing:
-                self._snapshots.take_at_brink(batch.number, self.track.brink_file(batch.number))
+                file = self.track.pre_failure_file(batch.number)
+                self._snapshots.take_before_failure(batch.number, file)
             self._failing = failing
         elif not (self._snapshots.small or batch.stepped) and self._is_first_bad_update(batch):
             path = self.track.snapshot_file(batch.number)

@@ -14,7 +14,7 @@ AFTERMATH = 128
 
 @dataclass(eq=False)
 class Stored:
-    kind: Literal["snapshot", "brink", "rewind", "fingerprint", "batches"]
+    kind: Literal["snapshot", "pre_failure", "rewind", "fingerprint", "batches"]
     path: Path
     first: int
     last: int

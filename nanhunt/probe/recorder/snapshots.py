@@ -27,7 +27,7 @@ class Snapshots:
         self.latest, self._stride = 0, 2
         self._due = self.interval = 0.0
         self._writing: Future[None] | None = None
-        self._brink: Stored | None = None
+        self._pre_failure: Stored | None = None
 
     def is_due(self, number: int, batch_size: int) -> bool:
         if number % self._stride:
@@ -69,12 +69,12 @@ class Snapshots:
         self.interval = cost / _SHARE_OF_TIME
         self._due = began + self.interval
 
-    def take_at_brink(self, number: int, path: Path) -> None:
+    def take_before_failure(self, number: int, path: Path) -> None:
         snapshot = self._in_mid_batch()
-        if self._brink in self._retention.files:
-            self._retention.drop(self._brink)
-        self._brink = Stored("brink", path, number, number, snapshot.size)
-        if self._admit(self._brink):
+        if self._pre_failure in self._retention.files:
+            self._retention.drop(self._pre_failure)
+        self._pre_failure = Stored("pre_failure", path, number, number, snapshot.size)
+        if self._admit(self._pre_failure):
             snapshot.write(path)
 
     def discard(self) -> None:

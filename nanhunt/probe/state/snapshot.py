@@ -1,7 +1,6 @@
 """Snapshots of the training state, and putting one back."""
 
 import io
-import json
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -82,7 +81,7 @@ class Snapshot:
         self.tensors = {}
         path.parent.mkdir(exist_ok=True)
         with replacing(path) as draft:
-            safetensors.torch.save_file(tensors, draft, {"nanhunt": json.dumps({"format": 1})})
+            safetensors.torch.save_file(tensors, draft)
             open_to_group(draft)
 
 
@@ -127,6 +126,14 @@ def _restore(
     registry: Registry, keys: set[str], read: Callable[[str], torch.Tensor], rest: Tree
 ) -> None:
     registry.frozen.rewind(keys)
+    _restore_tensors(registry, keys, read)
+    _restore_optimizers(registry, keys, read, unpack(rest["optimizers"]))
+    _restore_rest(registry, rest)
+
+
+def _restore_tensors(
+    registry: Registry, keys: set[str], read: Callable[[str], torch.Tensor]
+) -> None:
     for held in registry.tensors():
         if held.key.startswith(BY_HAND) and held.key not in keys:
             # It is found during the first updates, and such state begins at zero.
@@ -142,10 +149,15 @@ def _restore(
         if held.kind == "parameter":
             key = f"gradient/{held.key}"
             held.tensor.grad = read(key).to(live.device, copy=True) if key in keys else None
+
+
+def _restore_optimizers(
+    registry: Registry, keys: set[str], read: Callable[[str], torch.Tensor], saved_states: Any
+) -> None:
     slots: dict[str, list[str]] = {}
     for key in sorted(keys):
         slots.setdefault(key.rpartition("/")[0], []).append(key)
-    saved_optimizers = zip(registry.optimizers, unpack(rest["optimizers"]), strict=False)
+    saved_optimizers = zip(registry.optimizers, saved_states, strict=False)
     for number, (optimizer, others) in enumerate(saved_optimizers):
         on_device = any(g.get("fused") or g.get("capturable") for g in optimizer.param_groups)
         optimizer.state.clear()
@@ -162,6 +174,9 @@ def _restore(
                     state[name] = saved.to(parameter.device, copy=True)
             if state:
                 optimizer.state[parameter] = state
+
+
+def _restore_rest(registry: Registry, rest: Tree) -> None:
     for scaler, saved_state in zip(registry.scalers, rest["scalers"], strict=False):
         if saved_state:
             scaler.load_state_dict(saved_state)

@@ -65,12 +65,16 @@ def survey(state: list[torch.Tensor], trained: list[torch.Tensor]) -> Variables:
             for attribute, item in _attributes(value).items():
                 visit(f"{name}.{attribute}", item, depth + 1)
 
+    for name, value in _users_variables():
+        visit(name, value, 0)
+    return found
+
+
+def _users_variables() -> Iterator[tuple[str, Any]]:
     for frame in stack():
         if is_users(frame.f_code.co_filename):
-            for name, value in (frame.f_globals | locals_of(frame)).items():
-                if not name.startswith("__"):
-                    visit(name, value, 0)
-    return found
+            variables = frame.f_globals | locals_of(frame)
+            yield from (pair for pair in variables.items() if not pair[0].startswith("__"))
 
 
 def name_of(candidates: list[Any]) -> str | None:

@@ -8,6 +8,7 @@ from nanhunt.model.codec import Json, to_json
 from nanhunt.model.row import ReplayedRow
 from nanhunt.model.trace import LibraryLine, Origin
 from nanhunt.replay.diagnosis import Diagnosis
+from nanhunt.replay.recorded_source import as_recorded
 from nanhunt.report.diagnosis import held_back
 
 _ORIGIN_KEYS = (
@@ -33,7 +34,7 @@ def source_line(found: Diagnosis, place: Origin | LibraryLine) -> str | None:
         return place.cell_source
     if not (place.file and place.line):
         return None
-    path = os.path.join(found.run.manifest.directory, place.file)
+    path = as_recorded(found.run, place.file)
     return linecache.getline(path, place.line).strip() or None
 
 

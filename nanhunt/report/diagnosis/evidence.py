@@ -1,7 +1,6 @@
 """The origin with its source lines, and the guilty samples."""
 
 import linecache
-import os
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from nanhunt.hunt.findings import Findings
 from nanhunt.model.frame import Frame
 from nanhunt.model.trace import Origin
 from nanhunt.replay.diagnosis import Diagnosis
-from nanhunt.replay.notes import changed_sources
+from nanhunt.replay.recorded_source import as_recorded, changed_sources
 from nanhunt.report.diagnosis import sentences
 from nanhunt.report.html.content import Content, Grid, Listing
 from nanhunt.runs.samples import name_samples
@@ -49,7 +48,7 @@ def _source(found: Diagnosis, origin: Origin) -> Listing | None:
         return None
     if cell_source := origin.cell_source:
         return Listing([(origin.line, cell_source)], origin.line)
-    text = linecache.getlines(os.path.join(found.run.manifest.directory, origin.file))
+    text = linecache.getlines(as_recorded(found.run, origin.file))
     lines = [(at, line.rstrip().expandtabs(4)) for at, line in enumerate(text, 1)]
     near = lines[max(origin.line - 1 - _CONTEXT, 0) : origin.line + _CONTEXT]
     return Listing(near, origin.line) if near else None

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nanhunt.hunt.survival import Survival
 from nanhunt.model.row import Row
+from nanhunt.timeline.survival import Survival
 
 LEARNING = np.geomspace(2.3, 0.3, 60)
 

@@ -7,7 +7,9 @@ import numpy as np
 
 from nanhunt.model.row import Row
 from nanhunt.model.series import curve_of
+from nanhunt.model.terms import Verdict
 from nanhunt.timeline.drift import exploded_weights
+from nanhunt.timeline.judge import judge
 from nanhunt.timeline.recorded import log_of_rows
 from nanhunt.timeline.thresholds import (
     BLOWN_UP,
@@ -63,6 +65,19 @@ class Survival:
 
     def final_loss(self, rows: Sequence[Row]) -> float | None:
         return _level(rows[-_ENDING_BATCHES:], "loss")
+
+    def failure(
+        self, rows: Sequence[Row], *, lead_in: Sequence[Row] = (), other_loss: bool = False
+    ) -> str | None:
+        """Why a run that got to its end has not survived. `lead_in` is what came before `rows`."""
+        judged = judge(log_of_rows([*lead_in, *rows]))
+        if judged.verdict == Verdict.NON_FINITE:
+            return f"non-finite at {judged.failing}"
+        if judged.verdict == Verdict.DIVERGED:
+            return f"diverged at {judged.onset_batch}"
+        if not self.still_learns(rows, other_loss=other_loss):
+            return "finite, but no longer learning"
+        return None
 
     def still_learns(self, rows: Sequence[Row], *, other_loss: bool = False) -> bool:
         """`other_loss`: the change has given the loss another meaning than the recorded one has."""

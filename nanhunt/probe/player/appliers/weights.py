@@ -1,0 +1,54 @@
+"""Applies interventions in the weights."""
+
+import torch
+
+from nanhunt.model.interventions.weights import (
+    CleanTensor,
+    FreezeParameter,
+    NudgeWeights,
+    ScaleWeights,
+)
+from nanhunt.probe import torch_api
+from nanhunt.probe.player.appliers.base import Applier
+
+
+class NudgingWeights(Applier[NudgeWeights]):
+    # As the placebo of a wider dtype, it must leave compiled code just as that does.
+    needs_eager = True
+
+    def change_state(self) -> None:
+        self.loop.registry.frozen.keep()
+        for held in self.loop.registry.tensors():
+            if held.kind == "parameter" and held.tensor.is_floating_point():
+                # Alternating signs draw nothing from the script's random state.
+                values = torch_api.local_part(held.tensor).data
+                factors = torch.full(values.shape, 1 + self.change.share, device=values.device)
+                factors.view(-1)[::2] = 1 - self.change.share
+                values.mul_(factors)
+
+
+class ScalingWeights(Applier[ScaleWeights]):
+    def change_state(self) -> None:
+        self.loop.registry.frozen.keep()
+        factors = dict(self.change.factors)
+        for held in self.loop.registry.tensors():
+            if held.label in factors:
+                held.tensor.mul_(factors[held.label])
+
+
+class CleaningTensor(Applier[CleanTensor]):
+    def change_state(self) -> None:
+        self.loop.registry.frozen.keep()
+        for held in self.loop.registry.tensors():
+            if held.label == self.change.name:
+                held.tensor.nan_to_num_(0.0, 0.0, 0.0)
+
+
+class Freezing(Applier[FreezeParameter]):
+    def begin(self) -> None:
+        named = (held for held in self.loop.registry.tensors() if held.label == self.change.name)
+        self._values = [(held.tensor, held.tensor.clone()) for held in named]
+
+    def after_update(self) -> None:
+        for tensor, value in self._values:
+            tensor.data.copy_(value)

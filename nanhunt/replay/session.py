@@ -1,0 +1,50 @@
+"""What all the replays and experiments of one command share."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nanhunt.errors import Terminated
+from nanhunt.sandbox.sandbox import Sandbox
+
+logger = logging.getLogger(__name__)
+Progress = Callable[[str], None]
+# Training for longer than this, to get to the failure from the seed, needs the user's consent.
+LONG_RERUN_SECONDS = 600
+# A restart point costs launches or disk, so it must save so much training.
+WORTH_A_JUMP_SECONDS = 10
+
+
+class OutOfTime(Exception):
+    """`--max-time` has passed."""
+
+
+# Each ends the work early, and what is known by then is reported.
+INTERRUPTIONS = (OutOfTime, KeyboardInterrupt, Terminated)
+
+
+@dataclass
+class Session:
+    sandbox: Sandbox
+    # One shows what is going on, and the other a finding that stays on the screen.
+    progress: Progress = logger.debug
+    announce: Progress = logger.info
+    # By `time.monotonic`.
+    deadline: float | None = None
+
+    @property
+    def seconds_left(self) -> float | None:
+        return None if self.deadline is None else self.deadline - time.monotonic()
+
+    @property
+    def is_over(self) -> bool:
+        return self.deadline is not None and time.monotonic() >= self.deadline
+
+    def stop(self) -> None:
+        """Let no further work begin."""
+        self.deadline = time.monotonic()
+
+    def affords(self, seconds: float) -> bool:
+        """Whether a rerun that takes so long may be started."""
+        return seconds <= LONG_RERUN_SECONDS or self.deadline is not None
