@@ -8,7 +8,12 @@ from dataclasses import replace
 import pytest
 
 from nanhunt.model.codec import from_json, to_json
-from nanhunt.model.messages import Command, OpSite, SavedState, Segment, Settings
+from nanhunt.model.frame import Source
+from nanhunt.model.interventions.base import Combination
+from nanhunt.model.interventions.data import DropSamples
+from nanhunt.model.interventions.ops import OpSite, ZeroOp
+from nanhunt.model.interventions.updates import ScaleRate
+from nanhunt.model.messages import Command, SavedState, Segment
 from nanhunt.model.row import Row, Share
 from nanhunt.runs import frames
 from nanhunt.runs.log import line_of
@@ -16,8 +21,11 @@ from tests.hunt.scripted_lab import case, origin
 
 
 def test_a_command_with_every_kind_of_field():
-    settings = Settings(lr=0.0, zeroed_op=OpSite.of(origin()), reinitialise=("a",))
-    segment = Segment(3, SavedState("stash", 3, "x"), changes=settings, guarded={4: ("skip", [0])})
+    members = (ScaleRate(0.0, since=2), DropSamples("one", False, (Source(3, (1,)),)))
+    changes = [ZeroOp(OpSite.of(origin())), Combination("both", members)]
+    segment = Segment(
+        3, SavedState("stash", 3, "x"), interventions=changes, guarded={4: ("skip", [0])}
+    )
     segment.edited = {"track": {3: case(origin()).frame(3)}}
     back = from_json(
         Command, frames.decode(io.BytesIO(frames.encode(to_json(Command(segment)))).read)

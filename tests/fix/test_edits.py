@@ -11,9 +11,9 @@ from nanhunt.fix.project import Project
 from nanhunt.fix.rerun import Goal
 from nanhunt.fix.source import Source, calls
 from nanhunt.hunt import remedies
-from nanhunt.hunt.experiments import Change
 from nanhunt.model.frame import Source as Sample
-from nanhunt.model.messages import Settings
+from nanhunt.model.interventions.data import DropSamples
+from nanhunt.model.interventions.updates import ClipGradients, ScaleRate
 from nanhunt.model.recording import Process
 from nanhunt.model.row import Row
 from nanhunt.model.terms import BirthKind
@@ -21,7 +21,7 @@ from nanhunt.model.trace import Line
 from tests.hunt.scripted_lab import case, origin
 from tests.support import run
 
-LOWER = remedies.scaling_the_rate(0.1)
+LOWER = ScaleRate(0.1)
 
 
 def first_draft(folder, text, change=None, born=None, command=(), lines=None):
@@ -32,7 +32,7 @@ def first_draft(folder, text, change=None, born=None, command=(), lines=None):
     places = dict.fromkeys(["optimizer", "backward", "step"], last) | (lines or {})
     process = Process(sources={str(script): ""}, lines=places)
     project = Project(case(born), process, ["python", "train.py", *command], str(folder))
-    draft = next(edits.drafts(project, change or remedies.safe_form(born)[0]))
+    draft = next(edits.drafts(change or remedies.safe_form(born)[0], project))
     files = (*project.sources, *project.configurations)
     return [source.edited(draft.edits).decode() for source in files], list(draft.command[2:])
 
@@ -41,9 +41,11 @@ def first_draft(folder, text, change=None, born=None, command=(), lines=None):
     ("op", "dtype", "before", "after"),
     [
         ("log", "float32", "y = torch.log(1 - p)", "y = torch.log((1 - p).clamp(min=1e-6))"),
-        ("sqrt", "float16", "y = (a + b).sqrt()  # é", "y = (a + b).clamp(min=1e-4).sqrt()  # é"),
+        ("sqrt", "float16", "y = (a + b).sqrt()  # é", "y = (a + b).clamp(min=1e-3).sqrt()  # é"),
         ("log1p", "bfloat16", "é = x.log1p()", "é = x.clamp(min=-1 + 1e-2).log1p()"),
-        ("div", "float32", "y = a / m.sum(1) / 2", "y = a / m.sum(1).clamp(min=1e-6) / 2"),
+        ("div", "float32", "y = a / m.sum(1) / 2", "y = a / (m.sum(1) + (m.sum(1) == 0)) / 2"),
+        ("div", "float32", "y = a.div(b - c)", "y = a.div(((b - c) + ((b - c) == 0)))"),
+        ("mean", "float32", "y = x[m].mean() + 1", "y = x[m].mean().nan_to_num() + 1"),
         ("log", "float32", "y = s.softmax(1).log()", "y = s.log_softmax(1)"),
         ("std", "float32", "y = x.std(\n 0,\n)", "y = x.std(\n 0, correction=0\n)"),
         ("std", "float32", "y = x.std(0  # rows\n)", "y = x.std(0, correction=0  # rows\n)"),
@@ -88,12 +90,12 @@ def test_a_file_outside_the_project_is_never_edited(tmp_path):
     (tmp_path / "work").mkdir()
     (library := tmp_path / "library.py").write_text("SGD(p, lr=0.5)")
     project = Project(case(origin()), Process(sources={str(library): ""}), [], f"{tmp_path}/work")
-    assert list(edits.drafts(project, LOWER)) == []
+    assert list(edits.drafts(LOWER, project)) == []
 
 
 def test_a_scaler_unscales_before_the_clip(tmp_path):
     text = "from torch import nn\nfor x in xs:\n\tscaler.step(opt)"
-    (edited,), _ = first_draft(tmp_path, text, Change("clip", Settings(clip=2.0)))
+    (edited,), _ = first_draft(tmp_path, text, ClipGradients(2.0))
     assert [line.partition("(")[0] for line in edited.splitlines()] == [
         *("from torch import nn", "import torch", "for x in xs:", "\tscaler.unscale_"),
         *("\ttorch.nn.utils.clip_grad_norm_", "\tscaler.step"),
@@ -102,7 +104,7 @@ def test_a_scaler_unscales_before_the_clip(tmp_path):
 
 def test_the_sampler_gets_the_shorter_dataset_too(tmp_path):
     text = "import torch\ns = DistributedSampler(data)\nloader = DataLoader(data, sampler=s)"
-    (edited,), _ = first_draft(tmp_path, text, Change("drop", samples=(Sample(322),)))
+    (edited,), _ = first_draft(tmp_path, text, DropSamples("it", False, (Sample(322),)))
     assert "if i != 322" in edited
     assert edited.endswith("s = DistributedSampler(kept)\nloader = DataLoader(kept, sampler=s)")
 

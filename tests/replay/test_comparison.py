@@ -32,7 +32,7 @@ ROW = replace(Row.blank(7), inputs="a", labels="b", loss=2.0, grad_norm=3.0, lr=
     ],
 )
 def test_the_first_quantity_out_of_tolerance(changes, before_onset, after_onset):
-    found = [difference(ROW, replace(ROW, **changes), after_onset=late) for late in (False, True)]
+    found = [difference(ROW, replace(ROW, **changes), onset) for onset in (8, 7)]
     assert [each and each.quantity for each in found] == [before_onset, after_onset]
 
 
