@@ -9,7 +9,7 @@ import string
 import pytest
 
 from nanhunt import redaction
-from nanhunt.fix.source import Source
+from nanhunt.fix.source import SourceFile
 from nanhunt.redaction import command_line, redact, remember
 from nanhunt.runs.privacy import restrict_to_source
 from tests.support import nanhunt, run
@@ -174,7 +174,9 @@ def test_another_group_does_not_get_the_rights_of_the_sources(tmp_path):
 def test_a_patch_leaves_out_a_nearby_line_with_a_secret(tmp_path):
     text = f'login("{TOKEN}")\nmodel = Net()\nrate = 10\ntrain()\n'
     (path := tmp_path / "train.py").write_text(text)
-    diff = Source(str(path), text.encode()).diff("train.py", text.replace("= 10", "= 1").encode())
+    diff = SourceFile(str(path), text.encode()).diff(
+        "train.py", text.replace("= 10", "= 1").encode()
+    )
     (tmp_path / "fix.diff").write_bytes(diff)
     assert TOKEN.encode() not in diff
     assert run(tmp_path, "git", "apply", "fix.diff").returncode == 0

@@ -30,6 +30,7 @@ def debug(
     from nanhunt.replay.engine import Replay
     from nanhunt.replay.recorded_source import recorded_copies
     from nanhunt.replay.request import Request
+    from nanhunt.replay.session import INTERRUPTIONS
     from nanhunt.report.diagnosis.debug import print_banner
     from nanhunt.report.diagnosis.replay import print_replay
     from nanhunt.runs.store import find_run, store_folder
@@ -55,6 +56,6 @@ def debug(
             print_banner(found, stop)
             sys.stdout.flush()
 
-        with suppress(KeyboardInterrupt):
+        with suppress(*INTERRUPTIONS):
             engine.debug(found, stop, session, greet)
     raise typer.Exit(found.exit_status)

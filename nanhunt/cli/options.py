@@ -60,7 +60,9 @@ def open_session(
     deadline = None if max_time is None else time.monotonic() + parse_duration(max_time)
     permissions = Permissions.of(allow_write, allow_network, allow_connect)
     with open_sandbox(permissions, notice, spare=store_folder()) as sandbox:
-        yield Session(sandbox, announce=notice, deadline=deadline)
+        session = Session(sandbox, announce=notice, deadline=deadline)
+        with session.stopping_at_sigterm():
+            yield session
 
 
 @contextmanager

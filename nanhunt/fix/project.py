@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from nanhunt.fix.source import Edit, Source, calls, name_of
+from nanhunt.fix.source import Edit, SourceFile, calls, name_of
 from nanhunt.hunt.case import Case
 from nanhunt.model.recording import Process
 from nanhunt.model.trace import Line, Origin, PathStep
@@ -41,35 +41,35 @@ class Project:
         return cls(Case.of(found), found.track.process, manifest.command or [], directory)
 
     @cached_property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[SourceFile]:
         return self._read(list(self.process.sources))
 
     @cached_property
-    def configurations(self) -> list[Source]:
+    def configurations(self) -> list[SourceFile]:
         """Those that the command or the source names."""
         words = [word.rpartition("=")[2] for word in self.command]
         words += (str(node.value) for source in self.sources for node in source.nodes(ast.Constant))
         return self._read([word for word in words if word.endswith(CONFIGURATIONS)])
 
-    def at(self, place: Line | Origin | PathStep | None) -> Iterator[tuple[Source, int]]:
+    def at(self, place: Line | Origin | PathStep | None) -> Iterator[tuple[SourceFile, int]]:
         """Nothing, if the place is not in the user's files."""
         if place and place.file and place.line:
             path = os.path.realpath(os.path.join(self.directory, place.file))
             yield from ((source, place.line) for source in self.sources if source.path == path)
 
-    def line(self, event: str) -> Iterator[tuple[Source, int]]:
+    def line(self, event: str) -> Iterator[tuple[SourceFile, int]]:
         return self.at(self.process.lines.get(event))
 
-    def calls(self, *names: str) -> Iterator[tuple[Source, ast.Call]]:
+    def calls(self, *names: str) -> Iterator[tuple[SourceFile, ast.Call]]:
         return ((source, call) for source in self.sources for call in calls(source, *names))
 
-    def steps(self) -> Iterator[tuple[Source, ast.stmt, ast.Call]]:
+    def steps(self) -> Iterator[tuple[SourceFile, ast.stmt, ast.Call]]:
         """The statement that updates the weights, with its call of `step`."""
         for source, line in self.line("step"):
             if statement := source.statement(line):
                 yield from ((source, statement, call) for call in calls(source, "step", line=line))
 
-    def model(self) -> Iterator[tuple[Source, ast.stmt, str]]:
+    def model(self) -> Iterator[tuple[SourceFile, ast.stmt, str]]:
         """The statement that makes the optimizer, with the model whose parameters it gets."""
         for source, line in self.line("optimizer"):
             for call in source.nodes(ast.Call, line=line):
@@ -77,7 +77,7 @@ class Project:
                 if is_method and (statement := source.statement(line)):
                     yield source, statement, source.code(call.func.value)  # type: ignore[attr-defined]
 
-    def _read(self, names: list[str]) -> list[Source]:
+    def _read(self, names: list[str]) -> list[SourceFile]:
         paths = dict.fromkeys(os.path.realpath(os.path.join(self.directory, n)) for n in names)
         own = (path for path in paths if is_under(path, self.directory) and os.path.isfile(path))
-        return [Source(path, Path(path).read_bytes()) for path in own]
+        return [SourceFile(path, Path(path).read_bytes()) for path in own]

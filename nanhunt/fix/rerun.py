@@ -69,7 +69,7 @@ def rerun(failed: Run, command: Sequence[str], goal: Goal, session: Session) -> 
     watch, path = _Watch(run.folder, goal, session.progress), run.folder / "output.txt"
     with path.open("wb") as output:
         blame = recording.record_protected(
-            run, session.sandbox, seconds=session.seconds_left, output=output, is_enough=watch
+            run, session.sandbox, output=output, is_enough=lambda: watch() or session.is_over
         )
     return Rerun(run, watch.reached or run.manifest.exit_status == 0, last_output(path), blame)
 

@@ -4,7 +4,7 @@ import ast
 import difflib
 from collections.abc import Mapping, Sequence
 
-from nanhunt.fix.source import Source
+from nanhunt.fix.source import SourceFile
 from nanhunt.model.row import Row
 from nanhunt.model.trace import Line
 from nanhunt.replay.comparison import is_close
@@ -20,7 +20,7 @@ def is_confined(versions: Mapping[str, tuple[bytes, bytes]], places: Sequence[Li
     `versions` has each changed file as it was and as it is.
     """
     for path, (then, now) in versions.items():
-        source = Source(path, then)
+        source = SourceFile(path, then)
         scopes = (source.innermost(p.line, *_SCOPES) for p in places if p.file == path and p.line)
         bodies = [(each.lineno, each.end_lineno or 0) for each in scopes if each]
         lines = then.splitlines(), now.splitlines()

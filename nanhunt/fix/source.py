@@ -28,7 +28,7 @@ class Edit:
     text: str
 
 
-class Source:
+class SourceFile:
     def __init__(self, path: str, content: bytes) -> None:
         self.path, self.content = path, content
         is_python = path.endswith(".py")
@@ -166,7 +166,7 @@ def keyword(call: ast.Call, name: str) -> ast.expr | None:
     return next((each.value for each in call.keywords if each.arg == name), None)
 
 
-def calls(source: Source, *names: str, line: int | None = None) -> Iterator[ast.Call]:
+def calls(source: SourceFile, *names: str, line: int | None = None) -> Iterator[ast.Call]:
     return (call for call in source.nodes(ast.Call, line=line) if name_of(call) in names)
 
 

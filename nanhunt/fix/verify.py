@@ -73,8 +73,8 @@ def verify(run: Run, command: Sequence[str], session: Session) -> tuple[Diagnosi
     require_batches(run)
     copies, has_copies, notes = recorded_copies(run), not lost_sources(run), []
     if has_copies:
-        with session.sandbox.standing_in(copies):
-            failure = Replay(run, Request(), _quietly(session)).diagnose()
+        with session.sandbox.standing_in(copies), session.quietly():
+            failure = Replay(run, Request(), session).diagnose()
     else:
         tracks, judged = choose_tracks(run)
         failure = Diagnosis(run, tracks, judged.verdict, judged.onset_batch, judged.failing)
@@ -101,11 +101,6 @@ def verify(run: Run, command: Sequence[str], session: Session) -> tuple[Diagnosi
     result = result or verifier.by_seed(command, _LEAST_SECONDS, explain=True)
     result.notes += notes
     return failure, result
-
-
-def _quietly(session: Session) -> Session:
-    """For a replay whose findings are not what the user has asked for."""
-    return replace(session, announce=session.progress)
 
 
 class Verifier:
@@ -197,8 +192,9 @@ class Verifier:
         found = Diagnosis(new.run, tracks, judged.verdict, judged.onset_batch, judged.failing)
         rows, case = tracks[0].rows, self._case
         if explain and (found.verdict.is_broken or found.crashed):
-            replayed = Replay(new.run, Request(), _quietly(self._session))
-            found = max(replayed.diagnose(), found, key=lambda each: each.verdict.is_broken)
+            replayed = Replay(new.run, Request(), self._session)
+            with self._session.quietly():
+                found = max(replayed.diagnose(), found, key=lambda each: each.verdict.is_broken)
         survival = Survival(case.rows, case.onset, adversarial=case.is_adversarial)
         result = Verification(None, batches=len(rows), loss=survival.final_loss(rows))
         if found.verdict.is_broken:

@@ -65,7 +65,7 @@ class Case:
         rates = [row.lr or 0.0 for row in self.rows[self.failure :][:_LONGEST_WARM_UP]]
         peak = max(range(len(rates)), key=rates.__getitem__)
         rising = rates[peak] > CHANGED * rates[0]
-        return self.failure + max(PAST_THE_FAILURE, (peak + HISTORY) * rising)
+        return self.failure + max(PAST_THE_FAILURE, peak + HISTORY if rising else 0)
 
     @property
     def is_adversarial(self) -> bool:

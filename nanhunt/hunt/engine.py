@@ -58,6 +58,7 @@ def record_for_hunt(
             seconds=seconds,
             output=output,
             fixed_budget=request.budget is not None,
+            is_enough=lambda: session.is_over,
         )
         if blame and not _shows_trouble(run):
             raise NanhuntError(f"`{run.manifest.command_line}` did not get to its end. {blame}")
@@ -101,7 +102,7 @@ def _hunt(run: Run, request: Request, session: Session) -> tuple[Diagnosis, Find
     opened = session.sandbox.permissions.flags
     is_new = request.checkpoints or request.again or not run.manifest
     kept = None if is_new else results.recall(run, opened)
-    if kept and _is_enough(kept[1], request, session):
+    if kept and is_enough(kept[1], request, session):
         found, findings = kept
     else:
         with session.sandbox.standing_in(recorded_copies(run)):
@@ -114,7 +115,7 @@ def _hunt(run: Run, request: Request, session: Session) -> tuple[Diagnosis, Find
     return found, findings
 
 
-def _is_enough(kept: Findings | None, request: Request, session: Session) -> bool:
+def is_enough(kept: Findings | None, request: Request, session: Session) -> bool:
     """Whether an earlier hunt has done all that this one is asked to."""
     if kept is None or request.quick:
         return True

@@ -1,11 +1,12 @@
 """What all the replays and experiments of one command share."""
 
 import logging
+import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from nanhunt.errors import Terminated
 from nanhunt.sandbox.sandbox import Sandbox
 
 logger = logging.getLogger(__name__)
@@ -17,11 +18,11 @@ WORTH_A_JUMP_SECONDS = 10
 
 
 class OutOfTime(Exception):
-    """`--max-time` has passed."""
+    """`--max-time` has passed, or the session was told to stop."""
 
 
 # Each ends the work early, and what is known by then is reported.
-INTERRUPTIONS = (OutOfTime, KeyboardInterrupt, Terminated)
+INTERRUPTIONS = (OutOfTime, KeyboardInterrupt)
 
 
 @dataclass
@@ -44,6 +45,31 @@ class Session:
     def stop(self) -> None:
         """Let no further work begin."""
         self.deadline = time.monotonic()
+
+    @contextmanager
+    def stopping_at_sigterm(self) -> Iterator[None]:
+        """Let the first SIGTERM end the work as the deadline would, so that it is reported."""
+        before = signal.getsignal(signal.SIGTERM)
+
+        def stop(*_: object) -> None:
+            signal.signal(signal.SIGTERM, before)
+            self.stop()
+
+        if before != signal.SIG_IGN:
+            signal.signal(signal.SIGTERM, stop)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, before)
+
+    @contextmanager
+    def quietly(self) -> Iterator[None]:
+        """Show findings only as progress, for work whose result the user has not asked for."""
+        announce, self.announce = self.announce, self.progress
+        try:
+            yield
+        finally:
+            self.announce = announce
 
     def affords(self, seconds: float) -> bool:
         """Whether a rerun that takes so long may be started."""

@@ -9,8 +9,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from nanhunt.errors import Terminated
-
 _PREFIX = "nanhunt-"
 # It gets this name once it is locked, so that a sweep never finds it free too early.
 _LOCK = "nanhunt-scratch.lock"
@@ -76,7 +74,7 @@ def _lock(file: IO[str]) -> None:
 def _unwinding_at_signals() -> Iterator[None]:
     def unwind(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_IGN)
-        raise Terminated(128 + number)
+        raise SystemExit(128 + number)
 
     # One that is ignored, as under nohup, stays so.
     deadly = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]

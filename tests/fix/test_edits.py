@@ -9,7 +9,7 @@ import pytest
 from nanhunt.fix import edits, shortcut
 from nanhunt.fix.project import Project
 from nanhunt.fix.rerun import Goal
-from nanhunt.fix.source import Source, calls
+from nanhunt.fix.source import SourceFile, calls
 from nanhunt.hunt import remedies
 from nanhunt.model.frame import Source as Sample
 from nanhunt.model.interventions.data import DropSamples
@@ -118,7 +118,7 @@ def test_git_applies_the_diff_and_every_other_byte_stays(tmp_path, seed):
     lines += ["ä = 'ö'; y = log(x)", *draw.choices(filler, k=draw.randrange(3))]
     content = "\n".join(lines).replace("\n", newline).encode(encoding)
     (path := tmp_path / "my train.py").write_bytes(content)
-    source = Source(str(path), content)
+    source = SourceFile(str(path), content)
     edited = source.edited(source.calling(next(calls(source, "log")).args[0], "abs()"))
     assert edited == content.replace(b"log(x)", b"log(x.abs())")
     (tmp_path / "fix.diff").write_bytes(source.diff(path.name, edited))

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from nanhunt.errors import Terminated
 from nanhunt.hunt.search import Search
 from nanhunt.model.interventions.data import Drop, DropSamples
 from nanhunt.model.interventions.ops import SafeOp, WiderDtype, ZeroOp
@@ -67,9 +66,7 @@ def test_the_point_of_no_return(batch):
     assert search(broken, only(*CALMING), no_return=batch).point_of_no_return == batch
 
 
-@pytest.mark.parametrize(
-    "error", [OutOfTime(), Terminated(143), PlayerFault(Fault("KeyError: 3", "Traceback"))]
-)
+@pytest.mark.parametrize("error", [OutOfTime(), PlayerFault(Fault("KeyError: 3", "Traceback"))])
 def test_what_was_established_outlives_an_interruption(error):
     def saves(change):
         if isinstance(change, ClipGradients):

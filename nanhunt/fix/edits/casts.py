@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from nanhunt.fix.edits.editor import editor
 from nanhunt.fix.project import Draft, Project
-from nanhunt.fix.source import Edit, Source, calls, name_of
+from nanhunt.fix.source import Edit, SourceFile, calls, name_of
 from nanhunt.model.interventions.ops import WiderDtype
 from nanhunt.model.terms import BirthKind, Phase
 
@@ -32,7 +32,7 @@ def widen(change: WiderDtype, project: Project) -> Iterator[Draft]:
     yield Draft([edit for source in project.sources for edit in _as_float32(source)])
 
 
-def _casting_operands(source: Source, line: int, cast: str) -> list[Edit]:
+def _casting_operands(source: SourceFile, line: int, cast: str) -> list[Edit]:
     called = {id(call.func) for call in source.nodes(ast.Call, line=line)}
     owners = {id(each.value) for each in source.nodes(ast.Attribute, line=line)}
     names = (n for n in source.nodes(ast.Name, line=line) if isinstance(n.ctx, ast.Load))
@@ -40,14 +40,14 @@ def _casting_operands(source: Source, line: int, cast: str) -> list[Edit]:
     return [edit for name in values for edit in source.calling(name, cast)]
 
 
-def _casting_softmax(source: Source) -> list[Edit]:
+def _casting_softmax(source: SourceFile) -> list[Edit]:
     """Once they have been rounded to half precision, no later cast brings log-odds back."""
     softmaxes = calls(source, "softmax", "log_softmax")
     edits = [source.setting(call, "dtype", "torch.float32") for call in softmaxes]
     return edits and edits + source.importing_torch()
 
 
-def _as_bfloat16(source: Source) -> list[Edit]:
+def _as_bfloat16(source: SourceFile) -> list[Edit]:
     """Only for mixed precision. Values that are kept in it would lose most of their digits."""
     dtypes = (n for call in calls(source, "autocast") for n in ast.walk(call))
     halves = [n for n in dtypes if isinstance(n, ast.Attribute) and n.attr in ("half", "float16")]
@@ -55,7 +55,7 @@ def _as_bfloat16(source: Source) -> list[Edit]:
     return edits + [source.replacing(each, "bf16=True") for each in _switches(source, "fp16")]
 
 
-def _as_float32(source: Source) -> list[Edit]:
+def _as_float32(source: SourceFile) -> list[Edit]:
     casting = list(calls(source, "autocast"))
     inside = {id(node) for call in casting for node in ast.walk(call)}
     edits = [source.setting(call, "enabled", "False") for call in casting]
@@ -67,5 +67,5 @@ def _as_float32(source: Source) -> list[Edit]:
     return edits
 
 
-def _switches(source: Source, *names: str) -> list[ast.keyword]:
+def _switches(source: SourceFile, *names: str) -> list[ast.keyword]:
     return [each for each in source.nodes(ast.keyword) if each.arg in names]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from nanhunt.fix.edits.editor import editor
 from nanhunt.fix.project import Draft, Project
-from nanhunt.fix.source import Edit, Source, keyword, name_of
+from nanhunt.fix.source import Edit, SourceFile, keyword, name_of
 from nanhunt.model.frame import Source as Sample
 from nanhunt.model.interventions.data import DropSamples
 
@@ -39,7 +39,7 @@ def _indices_in_loader(project: Project, samples: set[Sample]) -> set[int]:
     return found
 
 
-def _subset(source: Source, dataset: ast.expr, indices: list[int]) -> list[Edit]:
+def _subset(source: SourceFile, dataset: ast.expr, indices: list[int]) -> list[Edit]:
     """The script's own name keeps the whole dataset, since a loop may come here again."""
     name, kept, lines = source.code(dataset), _unused(source, "kept"), []
     # A sampler must see the shorter dataset too.
@@ -57,7 +57,7 @@ def _subset(source: Source, dataset: ast.expr, indices: list[int]) -> list[Edit]
     return [source.before(first, *lines), *(source.replacing(use, kept) for use in uses)]
 
 
-def _unused(source: Source, name: str) -> str:
+def _unused(source: SourceFile, name: str) -> str:
     while name in {each.id for each in source.nodes(ast.Name)}:
         name += "_"
     return name

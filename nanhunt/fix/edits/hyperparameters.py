@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from nanhunt.fix.edits.editor import editor
 from nanhunt.fix.project import CONFIGURATIONS, Draft, Project
-from nanhunt.fix.source import Edit, Source, calls, keyword, name_of, number_in
+from nanhunt.fix.source import Edit, SourceFile, calls, keyword, name_of, number_in
 from nanhunt.model.interventions.updates import CapRate, LowerRate, ScaleRate, SetHyperparameter
 
 # An experiment begins near the onset. From batch 0 on, the rate may have to be lower still.
@@ -91,14 +91,14 @@ def _scaling_the_rate(
         yield Draft([source.replacing(node, f"{_shown(factor)} * ({source.code(node)})")])
 
 
-def _is_assigned_to(source: Source, line: int, name: str) -> bool:
+def _is_assigned_to(source: SourceFile, line: int, name: str) -> bool:
     statement = source.statement(line)
     targets = statement.targets if isinstance(statement, ast.Assign) else []
     return name.rpartition(".")[2] in map(name_of, targets)
 
 
 def _where_written(
-    project: Project, source: Source, node: ast.expr, rule: Rule, depth: int = 0
+    project: Project, source: SourceFile, node: ast.expr, rule: Rule, depth: int = 0
 ) -> list[Draft]:
     """Follow a name to its number. The command overrides a file, and a file the source."""
     if (value := number_in(node)) is not None:
@@ -139,7 +139,7 @@ def _spellings(name: str) -> str:
     return "[-_]".join(map(re.escape, name.split("_")))
 
 
-def _bound(source: Source, name: str) -> Iterator[ast.expr]:
+def _bound(source: SourceFile, name: str) -> Iterator[ast.expr]:
     """What the name gets from an assignment, a dict, a parameter's default or an option's."""
     for node in ast.walk(source.tree):
         pairs: list[tuple[str, ast.expr | None]] = []

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from nanhunt.fix.edits.editor import editor
 from nanhunt.fix.project import Draft, Project
-from nanhunt.fix.source import Edit, Source, calls, name_of
+from nanhunt.fix.source import Edit, SourceFile, calls, name_of
 from nanhunt.model.interventions.ops import NormaliseAttention, SafeOp
 from nanhunt.model.safe_forms import names_of
 from nanhunt.model.trace import Line
@@ -38,7 +38,7 @@ def write_safe_form(change: SafeOp, project: Project) -> Iterator[Draft]:
         yield Draft([source.setting(call, option, value) for source, call in places])
 
 
-def _written(source: Source, target: ast.expr, code: str) -> list[Edit]:
+def _written(source: SourceFile, target: ast.expr, code: str) -> list[Edit]:
     if code.startswith("{x}."):
         return source.calling(target, code.removeprefix("{x}."))
     return [source.replacing(target, code.format(x=source.bracketed(target)))]
@@ -71,7 +71,7 @@ def _operand(node: ast.expr) -> ast.expr:
     return node.args[0] if isinstance(node, ast.Call) and node.args else node
 
 
-def _operator_operands(source: Source, line: int, op: str) -> list[ast.expr]:
+def _operator_operands(source: SourceFile, line: int, op: str) -> list[ast.expr]:
     found = []
     for node in source.nodes(ast.BinOp, ast.AugAssign, line=line):
         match node:
@@ -85,7 +85,7 @@ def _operator_operands(source: Source, line: int, op: str) -> list[ast.expr]:
     return [n for n in found if not isinstance(n, ast.Constant) and name_of(n) != "len"]
 
 
-def _as_log_softmax(source: Source, log: ast.Call) -> list[Edit]:
+def _as_log_softmax(source: SourceFile, log: ast.Call) -> list[Edit]:
     if not (isinstance(inner := _operand(log), ast.Call) and name_of(inner) == "softmax"):
         return []
     function, whole = source.code(inner.func), source.code(inner)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from nanhunt.fix.edits.editor import editor
 from nanhunt.fix.project import Draft, Project
-from nanhunt.fix.source import Source, calls, keyword, name_of
+from nanhunt.fix.source import SourceFile, calls, keyword, name_of
 from nanhunt.model.interventions.updates import ClearGradients, ClipGradients, DivideLoss
 
 
@@ -43,7 +43,7 @@ def clip(change: ClipGradients, project: Project) -> Iterator[Draft]:
                 yield Draft([source.setting(call, "gradient_clip_val", f"{limit:g}")])
 
 
-def _optimizer(source: Source, step: ast.Call) -> str:
+def _optimizer(source: SourceFile, step: ast.Call) -> str:
     """Of `optimizer.step()`, and of `scaler.step(optimizer)`."""
     owner = step.func.value if isinstance(step.func, ast.Attribute) else step.func
     return source.code(step.args[0] if step.args else owner)

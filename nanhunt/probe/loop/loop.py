@@ -187,9 +187,12 @@ class Loop:
             self.look_for_update()
             (self.batch or batch).computed = True
         elif (
-            op.written and self._silent.is_waiting and self.registry.hand and self.next_number <= 2
+            op.written
+            and self._silent.is_waiting
+            and self.registry.manual_optimizer
+            and self.next_number <= 2
         ):
-            self.registry.hand.wrote(op.written)
+            self.registry.manual_optimizer.wrote(op.written)
         return op, *self.given.for_op(op, grad_enabled=self.grad_enabled)
 
     def scaled(self, scaler: Any, loss: Any) -> None:
@@ -210,7 +213,7 @@ class Loop:
             batch.cleared, batch.backwards, batch.losses, batch.summed = False, 0, [], []
         if self._silent.by_hand:
             # One stand-in makes all the updates by hand that a turn may have.
-            batch.stepped.discard(self.registry.number_of(self.registry.hand))
+            batch.stepped.discard(self.registry.number_of(self.registry.manual_optimizer))
         if not batch.backwards:
             measuring.before_first_backward(batch, self.registry)
         if self._scaled is not None:
@@ -234,7 +237,11 @@ class Loop:
         if self._local is not None:
             batch.local_norm = self._local.take()
         measuring.after_backward(batch, self.registry, returned or {})
-        if (hand := self.registry.hand) and self._silent.by_hand and self._silent.is_due(batch):
+        if (
+            (hand := self.registry.manual_optimizer)
+            and self._silent.by_hand
+            and self._silent.is_due(batch)
+        ):
             # Nothing will show that the script begins its update, or when it has ended.
             if batch.announced:
                 self.listener.before_update(batch, self.registry.number_of(hand), hand)
@@ -345,7 +352,7 @@ class Loop:
         ):
             return
         for optimizer in (updaters := self._silent.updaters(batch)):
-            if optimizer is (hand := self.registry.hand):
+            if optimizer is (hand := self.registry.manual_optimizer):
                 hand.finish()
                 self.lines.setdefault("step", self.lines["backward"])
             self._stepped(batch, optimizer, updated=True)
@@ -548,7 +555,7 @@ class Loop:
     def _start_over(self) -> None:
         assert self.batch is not None
         self.fetches.start_over(self.batch.fetched_until if self.batch.backwards else 0)
-        self.registry.set_hand(None)
+        self.registry.set_manual_optimizer(None)
         self._silent = ManualUpdates(self.registry)
         self.given = Inputs(lambda use: self.listener.given(use))
         self._early_metrics = self.batch.metrics

@@ -44,7 +44,7 @@ class ManualUpdates:
             parameters = registry.trained if registry.sharded else _parameters_behind(loss)
             self._suspects = list(map(weakref.ref, parameters))
             trainers = [registry.optimizers[number] for number in registry.trainers_of(parameters)]
-            self.by_hand = not registry.torch_optimizers or trainers == [registry.hand]
+            self.by_hand = not registry.torch_optimizers or trainers == [registry.manual_optimizer]
             if self.by_hand:
                 self._take_on(parameters)
             self._known_for = (site, registry.revision)
@@ -76,14 +76,14 @@ class ManualUpdates:
         return trainers or [self._take_on(witness.parameters)]
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
-        if (hand := self._registry.hand) and hand.hand_over(parameters_of(optimizer)):
+        if (hand := self._registry.manual_optimizer) and hand.hand_over(parameters_of(optimizer)):
             self.by_hand = False
-            self._registry.set_hand(None)
+            self._registry.set_manual_optimizer(None)
 
     def _take_on(self, parameters: list[torch.Tensor]) -> ManualOptimizer:
-        hand = self._registry.hand or ManualOptimizer()
+        hand = self._registry.manual_optimizer or ManualOptimizer()
         hand.take_on(parameters)
-        self._registry.set_hand(hand)
+        self._registry.set_manual_optimizer(hand)
         return hand
 
 

@@ -17,7 +17,7 @@ class OptimizerNames:
         """The script's own name for it, unless that variable holds others too."""
         if optimizer not in self._names:
             name = variables.name_of([optimizer])
-            if optimizer is self._registry.hand:
+            if optimizer is self._registry.manual_optimizer:
                 name = "the update by hand"
             elif name is None or name in self._names.values():
                 name = f"{type(optimizer).__name__} #{self._registry.number_of(optimizer) + 1}"

@@ -22,7 +22,11 @@ class Turns:
 
     def is_over(self, batch: Batch, module: nn.Module | None = None) -> bool:
         """Asked as the script begins a forward or a backward pass."""
-        if batch.stepped and len(self._registry.optimizers) == 1 and self._registry.hand is None:
+        if (
+            batch.stepped
+            and len(self._registry.optimizers) == 1
+            and self._registry.manual_optimizer is None
+        ):
             return True
         skipped = batch.cleared and batch.backward_site in self._training_passes
         return bool(batch.stepped or skipped) and self.has_gone_round(batch, module)

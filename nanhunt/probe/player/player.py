@@ -316,7 +316,7 @@ class Player(Listener):
         """Without a loader, a batch is prepared while the one before is still open."""
         assert self._own_first is not None
         # The state of an update by hand is known after two of them.
-        least = 2 - self._played if self._loop.registry.hand else 0
+        least = 2 - self._played if self._loop.registry.manual_optimizer else 0
         fetches = self._own_first.fetches
         self._feed.align(self._loop.fetches.training, fetches, self._played, least)
         self._begins_at = self._played + self._feed.waste(self._played, max(least, not led_in))

@@ -41,7 +41,7 @@ class Registry:
         self.optimizers_made = 0
         # It changes whenever the script makes a module or an optimizer.
         self.revision = 0
-        self.hand: ManualOptimizer | None = None
+        self.manual_optimizer: ManualOptimizer | None = None
         # Dicts and lists of tensors that shadow the weights, such as a hand-written EMA.
         self.copies: dict[str, Any] = {}
         # Whether the ranks of a job each hold a part of the weights.
@@ -59,13 +59,15 @@ class Registry:
             self.optimizers_made += 1
             self.unpin()
 
-    def set_hand(self, hand: ManualOptimizer | None) -> None:
-        if hand is self.hand:
+    def set_manual_optimizer(self, optimizer: ManualOptimizer | None) -> None:
+        if optimizer is self.manual_optimizer:
             return
-        self._optimizers = [each for each in self._optimizers if each() not in (self.hand, None)]
-        self._optimizers += [weakref.ref(hand)] if hand else []
+        self._optimizers = [
+            each for each in self._optimizers if each() not in (self.manual_optimizer, None)
+        ]
+        self._optimizers += [weakref.ref(optimizer)] if optimizer else []
         self.optimizers_made += 1
-        self.hand = hand
+        self.manual_optimizer = optimizer
 
     def add_scaler(self, scaler: Any) -> None:
         if not any(known is scaler for known in self.scalers):
@@ -86,7 +88,7 @@ class Registry:
 
     @property
     def torch_optimizers(self) -> list[Optimizer]:
-        return [each for each in self.optimizers if each is not self.hand]
+        return [each for each in self.optimizers if each is not self.manual_optimizer]
 
     @property
     def scalers(self) -> list[Any]:
@@ -180,7 +182,11 @@ class Registry:
                     if isinstance(value, torch.Tensor):
                         label = f"{name} of {labels[id(parameter)]}"
                         held.append(StateTensor(f"{key}/{name}", label, "optimizer", value))
-        written = [t for t in self.hand.own_state() if id(t) not in labels] if self.hand else []
+        written = (
+            [t for t in self.manual_optimizer.own_state() if id(t) not in labels]
+            if self.manual_optimizer
+            else []
+        )
         for position, tensor in enumerate(written):
             # A single number may as well be one of the script's running metrics.
             kind = "copy" if tensor.numel() > 1 else "counter"
