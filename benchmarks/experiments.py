@@ -26,7 +26,7 @@ from nanhunt.replay.restart_points import RestartPoint
 from nanhunt.runs.store import find_run, store_folder
 
 SCRIPT = Path(__file__).with_name("transformer.py").resolve()
-BATCHES, TURNS = 10, 3
+BATCHES, TURNS = 10, 3 if len(sys.argv) == 1 else 1
 
 
 def command(dtype: str) -> list[str]:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils import _device
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_map_only
 from torch.utils.data._utils.worker import _generate_state
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 DispatchMode: Any = TorchDispatchMode
+innermost_dispatch_mode = _get_current_dispatch_mode
 LoaderIterator: Any = _BaseDataLoaderIter
 # Called a dozen times a batch. The first returns the callback that it replaces.
 set_compiler = torch._C._dynamo.eval_frame.set_eval_frame

@@ -71,6 +71,10 @@ class Experiment:
         for applier in self._appliers:
             applier.before_backward()
 
+    def after_backward(self) -> None:
+        for applier in self._appliers:
+            applier.after_backward()
+
     def set_hyperparameters(
         self, optimizer: Optimizer, recorded: list[Hyperparameters], rate_factor: float = 1
     ) -> None:

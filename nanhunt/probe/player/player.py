@@ -234,6 +234,7 @@ class Player(Listener):
             self._origin_search.before_backward(loss)
 
     def after_backward(self) -> None:
+        self._experiment.after_backward()
         if self._origin_search:
             self._origin_search.after_backward()
 

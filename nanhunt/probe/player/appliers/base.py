@@ -65,6 +65,9 @@ class Applier(Generic[Change]):
     def before_backward(self) -> None:
         """Act before the first backward pass of a batch."""
 
+    def after_backward(self) -> None:
+        """Act after each backward pass."""
+
     def hyperparameters(self, optimizer: Optimizer, group: Hyperparameters) -> Hyperparameters:
         """The values to replace in a param group, for one update."""
         return {}

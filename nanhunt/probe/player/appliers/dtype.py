@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from nanhunt.model.interventions.ops import WiderDtype
+from nanhunt.model.row import ReplayedRow
 from nanhunt.probe import torch_api
 from nanhunt.probe.patching import replacing
 from nanhunt.probe.player.appliers.base import Applier
+from nanhunt.probe.player.appliers.suspension import Suspendable
 
 _NARROW = {"float32": (torch.float16, torch.bfloat16), "float64": (torch.float32,)}
 
@@ -27,9 +29,21 @@ class Widening(Applier[WiderDtype]):
         if self.change.wide == "float64":
             undo.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float64)
-        undo.enter_context(_WideningMode(self.change.wide, lambda: hooks.busy))
+        self._mode = _WideningMode(self.change.wide, lambda: hooks.busy)
+        self._suspendable = Suspendable(self._mode, undo)
         entering = _without_autocast(torch.autocast.__enter__)
         undo.enter_context(replacing(torch.autocast, "__enter__", entering))
+
+    def before_backward(self) -> None:
+        # The backward pass needs no widening if the forward pass had none.
+        if not self._mode.has_widened:
+            self._suspendable.suspend()
+
+    def after_backward(self) -> None:
+        self._suspendable.resume()
+
+    def end_batch(self, row: ReplayedRow) -> None:
+        self._suspendable.resume()
 
     def adjust(self, data: torch.Tensor) -> torch.Tensor:
         wide = self.change.wide
@@ -49,6 +63,7 @@ class _WideningMode(torch_api.DispatchMode):  # type: ignore[misc]
     def __init__(self, name: str, paused: Callable[[], bool]) -> None:
         super().__init__()
         self._wide, self._narrow, self._paused = getattr(torch, name), _NARROW[name], paused
+        self.has_widened = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch_api.is_distributed(types):
@@ -58,9 +73,9 @@ class _WideningMode(torch_api.DispatchMode):  # type: ignore[misc]
             return op(*args, **kwargs)
         dtypes = _dtypes_in(args)
         if dtypes and kwargs.get("dtype") in self._narrow:
-            kwargs = kwargs | {"dtype": self._wide}
+            kwargs, self.has_widened = kwargs | {"dtype": self._wide}, True
         elif self._wide in dtypes and not dtypes.isdisjoint(self._narrow):
-            args = torch_api.map_tensors(self._widened, args)
+            args, self.has_widened = torch_api.map_tensors(self._widened, args), True
         return op(*args, **kwargs)
 
     def _widened(self, tensor: torch.Tensor) -> torch.Tensor:

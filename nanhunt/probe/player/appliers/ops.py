@@ -12,6 +12,7 @@ from nanhunt.model.row import ReplayedRow
 from nanhunt.model.safe_forms import ROUNDING_STEPS, SafeForm, names_of
 from nanhunt.probe import torch_api, user_code
 from nanhunt.probe.player.appliers.base import Applier, Function
+from nanhunt.probe.player.appliers.suspension import Suspendable
 from nanhunt.probe.values.containers import tensors_in
 from nanhunt.probe.values.norms import is_plain
 
@@ -89,9 +90,16 @@ class Nudging(Applier[NudgeOp]):
         site, hooks = self.change.site, self.script.hooks
         self._factor = 1 - ROUNDING_STEPS.get(site.dtype, ROUNDING_STEPS["float32"])
         self._mode = _AtSite(site, self._nudge, lambda: hooks.busy, clean_gradients=False)
-        self.script.undo.enter_context(self._mode)
+        self._suspendable = Suspendable(self._mode, self.script.undo)
+
+    def before_backward(self) -> None:
+        self._suspendable.suspend()
+
+    def after_backward(self) -> None:
+        self._suspendable.resume()
 
     def end_batch(self, row: ReplayedRow) -> None:
+        self._suspendable.resume()
         row.unapplied = not self._mode.applied
 
     def _nudge(self, result: torch.Tensor) -> None:
