@@ -39,9 +39,15 @@ def clipping(case: Case) -> list[Intervention]:
     return [ClipGradients(limit) for limit in dict.fromkeys(float(f"{n:.2g}") for n in limits)]
 
 
+def rates_by_decades() -> list[Intervention]:
+    """For updates that ruin the weights at once, and so may be too large by any amount."""
+    return [ScaleRate(factor) for factor in (0.1, 0.01, 1e-3, 1e-4)]
+
+
 def lower_rates(case: Case) -> list[Intervention]:
-    factors = [0.1, 0.01, 1e-3, 1e-4] if case.blew_up_at_once else [0.3, 0.1]
-    changes: list[Intervention] = [ScaleRate(factor) for factor in factors]
+    changes: list[Intervention] = [ScaleRate(0.3), ScaleRate(0.1)]
+    if case.blew_up_at_once:
+        changes = rates_by_decades()
     # The rate at which the run last did well, if it has been raised since.
     rates = [row.lr or 0.0 for row in case.rows[: case.failure + 2]]
     calm = rates[max(case.onset - 16, 0)]

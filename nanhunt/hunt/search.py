@@ -97,8 +97,9 @@ class Search:
         proof = prove(candidates, innocent, self._fix, self._placebo)
         if proof:
             is_brief = proof.fix.batches < self._case.failure - self._case.onset + _FEWEST_BATCHES
-            is_settled = at_once and at_once.holds and at_once.fix.change == proof.fix.change
-            if is_brief and not is_settled:
+            if is_brief and at_once and at_once.holds and at_once.fix.change == proof.fix.change:
+                proof.remarks = at_once.remarks
+            elif is_brief:
                 proof.doubt("The script ended too soon after the failure to be sure.")
             self._adopt(proof, "the run survives")
         elif self._proof and self._fix(self._proof.fix.change).survived is False:

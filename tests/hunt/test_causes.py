@@ -103,7 +103,9 @@ SCENARIOS = {
         "unstable_update", updates.ScaleRate, case(origin(), onset=1, update_ratio=9.0)
     ),
     "steps inside a batch": Scenario(
-        "unstable_update", updates.ScaleRate, case(origin(), passes=20)
+        "unstable_update",
+        updates.ScaleRate,
+        replace(case(origin(), passes=20), trace=growing(100, 5.0)),
     ),
     "a negative rate": Scenario(
         "unstable_update",
@@ -175,3 +177,7 @@ def test_a_loss_without_a_lower_bound_is_not_blamed_on_the_rate():
     found = Search(ScriptedLab(broken, lambda change: isinstance(change, updates.ScaleRate))).run()
     assert (found.kind, found.evidence) == ("unknown", "suspected")
     assert "no lower bound" in found.explanation
+
+
+def test_growth_between_an_optimizers_inner_steps_is_not_taken_for_amplification():
+    assert SCENARIOS["steps inside a batch"].search(lambda change: False).kind == "unstable_update"

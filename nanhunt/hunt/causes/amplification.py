@@ -19,7 +19,8 @@ _FEWEST_STAGES = 4
 def suspect(clues: Clues) -> Iterator[Hypothesis]:
     case = clues.case
     trace = clues.beginning.trace or (clues.samples.trace if case.built_up else case.trace)
-    if (found := _amplifiers(trace)) is None:
+    # Values also grow from one of an optimizer's inner steps to the next, but not within a pass.
+    if clues.fails_by_own_updates or (found := _amplifiers(trace)) is None:
         return
     norms, gain, stages = found
     stage = "time step" if len(norms) == 1 else "layer"

@@ -33,7 +33,7 @@ def suspect(clues: Clues) -> Iterator[Hypothesis]:
     yield from filter(None, (kind(case) for kind in kinds))
     if clues.fails_by_own_updates:
         text = "The optimizer takes many steps in one batch, and they are too large for this model."
-        yield Hypothesis(_KIND, text, remedies.lower_rates(case), began=case.onset)
+        yield Hypothesis(_KIND, text, remedies.rates_by_decades(), case.onset, measured=True)
 
 
 def _invalid_rate(case: Case) -> Hypothesis | None:

@@ -16,6 +16,7 @@ class Activations:
         self._hooks = hooks
         # Outermost first.
         self.running: list[nn.Module] = []
+        self.measures = False
         self._outputs: list[Reading] = []
 
     def around_module(self, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -24,7 +25,7 @@ class Activations:
             output = call(module, *args, **kwargs)
         finally:
             self.running.pop()
-        if torch.is_grad_enabled() and not self._hooks.loop.in_backward:
+        if self.measures and torch.is_grad_enabled() and not self._hooks.loop.in_backward:
             self._hooks.tell(self._measure, output)
         return output
 

@@ -112,7 +112,8 @@ class Player(Listener):
         detailed = segment.detail_from is not None and number >= segment.detail_from
         batch.thorough = detailed or number % 8 == 7
         compiled = self._track.process.compiled and number not in segment.trace
-        named = (detailed and not compiled) or segment.gauged or self._experiment.sees_modules
+        self._activations.measures = detailed and not compiled
+        named = self._activations.measures or segment.gauged or self._experiment.sees_modules
         if (stop := segment.stop) and (stop.track, stop.batch) == (self._track.name, number):
             assert self._channel is not None
             Stopper(stop, self._hooks, self._activations.running, self._channel).begin()
