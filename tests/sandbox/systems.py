@@ -50,10 +50,11 @@ def can_be_had():
 
 PROTECTED = """
 import json, os, sys
-from nanhunt.cli.options import sandbox_for
+from nanhunt.cli.options import open_session
 from nanhunt.report.diagnosis.held_back import document
 launches, addresses, *command = sys.argv[1:]
-with sandbox_for(None, False, addresses.split()) as sandbox:
+with open_session(None, False, addresses.split()) as session:
+    sandbox = session.sandbox
     for _ in range(int(launches)):
         status = sandbox.start(command, os.getcwd(), os.environ, 1).process.wait(100)
         sandbox.stop()
