@@ -58,9 +58,9 @@ def test_a_command_that_never_trains(tmp_path):
 
 def test_a_newer_format_is_refused_and_still_listed(store_copy):
     (manifest,) = store_copy.glob("*/manifest.json")
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     assert_refused(nanhunt(store_copy.parent, "replay"), "Upgrade nanhunt")
-    assert "format 2" in answer(nanhunt(store_copy.parent, "runs", "--json"))["runs"][0]["error"]
+    assert "format 99" in answer(nanhunt(store_copy.parent, "runs", "--json"))["runs"][0]["error"]
 
 
 def test_a_log_that_was_cut_off_is_read(store_copy):

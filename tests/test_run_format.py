@@ -4,24 +4,32 @@ import json
 import math
 import shutil
 
+import pytest
+
 import nanhunt as api
+from nanhunt.model.recording import FORMAT
 from tests.support import FIXTURES, answer, nanhunt
 
 SAMPLES = FIXTURES / "run-folder"
+each_format = pytest.mark.parametrize(
+    "sample", [SAMPLES / f"format-{n}" for n in range(1, FORMAT + 1)]
+)
 
 
-def test_the_log_of_format_1():
-    log = api.load_run(SAMPLES / "format-1").table()
+@each_format
+def test_its_log(sample):
+    log = api.load_run(sample).table()
     assert log.batch.tolist() == list(range(8))
     assert log.loss.map(math.isfinite).tolist() == [True] * 4 + [False] * 4
 
 
-def test_format_1_replays(tmp_path):
-    run = shutil.copytree(SAMPLES / "format-1", tmp_path / "run")
+@each_format
+def test_it_replays(sample, tmp_path):
+    run = shutil.copytree(sample, tmp_path / "run")
     shutil.copy(SAMPLES / "train.py", tmp_path)
     manifest = json.loads((run / "manifest.json").read_text())
     (run / "manifest.json").write_text(json.dumps(manifest | {"directory": str(tmp_path)}))
-    found = answer(nanhunt(tmp_path, "hunt", "run", "--json"))
+    found = answer(nanhunt(tmp_path, "hunt", "run", "--quick", "--json"))
     assert (found["seed"], found["origin"]["batch"], found["origin"]["line"]) == (1, 4, 14)
     assert found["replay"]["fidelity"] in ("exact", "close")
     # The experiments load its snapshot and feed its batches.

@@ -123,7 +123,7 @@ def test_hunt_names_the_sample_exports_a_reproducer_and_remembers(story, tmp_pat
     fixes = {fix["change"]: fix for fix in found["fixes"]}
     assert (found["fixes"][0]["change"], found["fixes"][0]["batches"]) == ("drop sample 199", 106)
     assert fixes["compute in float64"]["survived"] is False
-    assert fixes["lower momentum to 0.5"]["line"] == 38
+    assert fixes["set momentum to 0.5"]["line"] == 38
     assert found["checkpoint"] == "ckpts/step_36.pt"
 
     without_nanhunt = "import runpy, sys; sys.modules['nanhunt'] = None; "

@@ -8,7 +8,7 @@ from nanhunt.model.codec import Sparse
 from nanhunt.model.row import Spoiled
 from nanhunt.model.trace import Line, Trace
 
-FORMAT = 1
+FORMAT = 2
 DEFAULT_BUDGET = 4 * 2**30
 
 

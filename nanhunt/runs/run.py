@@ -93,6 +93,6 @@ class Run:
                 f"{self.folder} has run format {version}, and this nanhunt reads up to format "
                 f"{FORMAT}. Upgrade nanhunt to open it."
             )
-        if version != FORMAT or not {"command", "directory"} <= manifest.keys():
+        if version not in range(1, FORMAT + 1) or not {"command", "directory"} <= manifest.keys():
             raise NanhuntError(f"{path} is not a run's manifest. Record the run again.")
         return manifest

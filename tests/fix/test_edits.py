@@ -13,7 +13,7 @@ from nanhunt.fix.source import SourceFile, calls
 from nanhunt.hunt import remedies
 from nanhunt.model.frame import Source as Sample
 from nanhunt.model.interventions.data import DropSamples
-from nanhunt.model.interventions.updates import ClipGradients, ScaleRate
+from nanhunt.model.interventions.updates import CapRate, ClipGradients, ScaleRate
 from nanhunt.model.recording import Process
 from nanhunt.model.row import Row
 from nanhunt.model.terms import BirthKind
@@ -78,6 +78,20 @@ def test_a_rate_from_the_command_line_gives_another_command(tmp_path, form):
     text = "parser.add_argument('--lr', default=0.3)\no = SGD(p, lr=args.lr)"
     found = first_draft(tmp_path, text, LOWER, command=form.format(0.5).split())
     assert found == ([text], form.format(0.05).split())
+
+
+def test_a_number_that_only_equals_the_rate_is_left_alone(tmp_path):
+    text = """DROPOUT, PEAK = 0.1, {}
+def rate(step):
+    return PEAK * min(step / 10, 1)
+group["lr"] = rate(step)
+o = SGD(p, lr=1e-3)"""
+    assert first_draft(tmp_path, text.format(0.1), LOWER)[0] == [text.format(0.01)]
+
+
+def test_only_a_schedulers_gamma_is_taken_for_what_raises_the_rate(tmp_path):
+    text = "loss = FocalLoss(gamma=2.0)\ns = StepLR(o, 10, gamma={})"
+    assert first_draft(tmp_path, text.format(3.0), CapRate(0.01))[0] == [text.format(1.0)]
 
 
 def test_a_rate_from_a_file_stays_a_number_for_yaml(tmp_path):

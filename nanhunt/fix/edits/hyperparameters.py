@@ -27,7 +27,8 @@ def scale_rate(change: ScaleRate, project: Project) -> Iterator[Draft]:
 @editor.register
 def cap_rate(change: CapRate, project: Project) -> Iterator[Draft]:
     for source in project.sources:
-        for gamma in (each.value for each in source.nodes(ast.keyword) if each.arg == "gamma"):
+        schedulers = (call for call in source.nodes(ast.Call) if name_of(call).endswith("LR"))
+        for gamma in filter(None, (keyword(call, "gamma") for call in schedulers)):
             for draft in _where_written(project, source, gamma, lambda value: min(value, 1)):
                 yield replace(draft, label="let the scheduler no longer raise the rate")
     if peak := _peak_rate(project):
@@ -80,8 +81,7 @@ def _scaling_the_rate(
     peaks = [
         Draft([source.replacing(node, _shown(rule(value)))])
         for source in ([] if only else project.sources)
-        for assignment in source.nodes(ast.Assign)
-        for node in getattr(assignment.value, "elts", [assignment.value])
+        for node in _feeding_the_schedule(source)
         if (value := number_in(node)) and math.isclose(value, peak, rel_tol=0.01)
     ]
     is_overridden = any(d.command or d.edits[0].path.endswith(CONFIGURATIONS) for d in found)
@@ -89,6 +89,23 @@ def _scaling_the_rate(
     yield from found
     for source, node in [] if found else uses:
         yield Draft([source.replacing(node, f"{_shown(factor)} * ({source.code(node)})")])
+
+
+def _feeding_the_schedule(source: SourceFile) -> list[ast.expr]:
+    """The values of all names from which the script computes what it writes to `group["lr"]`."""
+    writes = (each for each in source.nodes(ast.Assign) if name_of(each.targets[0]) == "lr")
+    pending: list[ast.AST] = [each.value for each in writes]
+    functions = {each.name: each for each in source.nodes(ast.FunctionDef)}
+    names: set[str] = set()
+    values: list[ast.expr] = []
+    while pending:
+        used = {node.id for node in ast.walk(pending.pop()) if isinstance(node, ast.Name)}
+        for name in sorted(used - names):
+            names.add(name)
+            bound = list(_bound(source, name))
+            values += bound
+            pending += [*bound, functions[name]] if name in functions else bound
+    return values
 
 
 def _is_assigned_to(source: SourceFile, line: int, name: str) -> bool:
