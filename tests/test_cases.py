@@ -14,7 +14,7 @@ LONG |= {"ok_scaler_skips", "ok_spike_recovers", "ddp_one_rank", "hf_trainer_emp
 SUSPECTED = {"raw_logits_nll", "wrong_sign", "zero_scale", "negative_variance"}
 # A jump moves the refresh of its target network to other batches.
 SHIFTED = {"ok_moving_target"}
-COSTS = {"story": 300, "lr_too_high": 400, "where_branch": 300}
+COSTS = {"story": 200, "lr_too_high": 300, "where_branch": 200}
 JUMPING = {"hf_trainer_empty_answer", "accelerate_accumulation", "lightning_bce_clamp"}
 JUMPING |= {"silent_clip", "numpy_log", "ddp_one_rank"}
 
