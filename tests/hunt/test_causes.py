@@ -181,3 +181,10 @@ def test_a_loss_without_a_lower_bound_is_not_blamed_on_the_rate():
 
 def test_growth_between_an_optimizers_inner_steps_is_not_taken_for_amplification():
     assert SCENARIOS["steps inside a batch"].search(lambda change: False).kind == "unstable_update"
+
+
+def test_of_two_equally_broad_cures_the_one_with_the_earlier_signs_names_the_cause():
+    def saves(change):
+        return isinstance(change, updates.ScaleRate | ops.WiderDtype)
+
+    assert SCENARIOS["a huge first update"].search(saves).kind == "unstable_update"

@@ -15,11 +15,11 @@ class Breadth(IntEnum):
     FAULTY_VALUES = 0
     # One op, one quantity, some of the weights, or one line of the script.
     ONE_PART = 1
-    WHOLE_MODEL = 2
-    ONE_OPTIMIZER = 3
-    SIZE_OF_UPDATES = 4
-    DIRECTION_OF_UPDATES = 5
-    ALL_DATA = 6
+    ONE_OPTIMIZER = 2
+    # The size of every update, or the dtype of every value.
+    WHOLE_MODEL = 3
+    DIRECTION_OF_UPDATES = 4
+    ALL_DATA = 5
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ class LowerRate(UpdateChange):
 
     @property
     def breadth(self) -> Breadth:
-        return Breadth.ONE_OPTIMIZER if self.only else Breadth.SIZE_OF_UPDATES
+        return Breadth.ONE_OPTIMIZER if self.only else Breadth.WHOLE_MODEL
 
     def _for_whom(self, text: str) -> str:
         return f"{text}, for {self.only} alone" if self.only else text
@@ -77,7 +77,7 @@ class SetHyperparameter(UpdateChange):
     @property
     def breadth(self) -> Breadth:
         if self.name == "lr":
-            return Breadth.SIZE_OF_UPDATES
+            return Breadth.WHOLE_MODEL
         # Any other is one term of the update.
         return Breadth.DIRECTION_OF_UPDATES if self.name == "momentum" else Breadth.ONE_PART
 
