@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from nanhunt.model.row import Row
 from nanhunt.probe.values import packing
-from nanhunt.probe.values.norms import Reading, largest_of, sizes_on_device
+from nanhunt.probe.values.hashing import hashes
+from nanhunt.probe.values.readings import largest_of, read, sizes_on_device
 from nanhunt.runs import frames
 from nanhunt.runs.samples import gather
 from nanhunt.timeline.alarms import Alarms
@@ -64,7 +65,7 @@ def through_a_file(batch):
 def test_a_batch_comes_back_as_it_was(batch):
     stored = through_a_file(batch)
     assert repr(packing.unpack(stored)) == repr(batch)
-    assert packing.hashes([stored]) == packing.hashes([packing.pack(batch)])
+    assert hashes([stored]) == hashes([packing.pack(batch)])
 
 
 def test_a_batch_encoding_and_a_memory_format_come_back():
@@ -93,14 +94,14 @@ def test_norms_stay_right_where_their_squares_do_not_fit(tensor, scale):
     tensor = tensor * (1 if tensor.dtype == torch.float16 else scale)
     values = tensor.double().flatten().tolist()
     expected = (math.hypot(*values), max(map(abs, values), default=0))
-    assert Reading([tensor]).sizes()[0] == pytest.approx(expected, rel=1e-3, abs=0)
+    assert read([tensor]).sizes()[0] == pytest.approx(expected, rel=1e-3, abs=0)
 
 
 @quick
 @given(tensors())
 def test_measuring_and_storing_leave_a_tensor_as_it_was_and_resizable(tensor):
     before = tensor.clone()
-    Reading([tensor]), largest_of([tensor]), packing.pack(tensor)
+    read([tensor]), largest_of([tensor]), packing.pack(tensor)
     assert torch.equal(tensor, before)
     assert tensor.untyped_storage().resizable()
 
@@ -112,7 +113,7 @@ def test_the_largest_output_shows_nan_and_inf(value):
 
 def test_the_accelerators_way_of_measuring_agrees_with_the_cpus():
     some = [torch.randn(50, 3), torch.tensor([1.0, math.nan]), torch.tensor([-math.inf, 2.0])]
-    expected = np.array(Reading(some).sizes())
+    expected = np.array(read(some).sizes())
     np.testing.assert_allclose(sizes_on_device(some).T, expected, rtol=1e-5)
 
 

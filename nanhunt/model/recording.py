@@ -10,6 +10,8 @@ from nanhunt.model.trace import Line, Trace
 
 FORMAT = 2
 DEFAULT_BUDGET = 4 * 2**30
+# Above this many bytes, a fetch is hashed by a sample, and may be stored as an outline.
+LARGE_BATCH = 2**22
 
 
 @dataclass(kw_only=True)
@@ -102,6 +104,8 @@ class Process:
     thawed: list[str] = field(default_factory=list)
     # The offset in the log of each alarm that has not healed.
     alarms: list[int] | None = None
+    # The size from which a fetch is hashed by a sample. None if each is hashed whole.
+    sampled_above: int | None = LARGE_BATCH
     compiled: bool = False
     # Ops that are known to give other results on each run.
     unrepeatable: list[str] = field(default_factory=list)

@@ -58,6 +58,8 @@ class Row(Sparse):
     # The factor that a rewinding guard keeps on the rate, if that is not 1.
     rate_factor: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    # Which of the models that the process trains it belongs to, as in a sweep.
+    model: int = 0
     partial: bool = False
     # Its line in the log could not be read.
     damaged: bool = False

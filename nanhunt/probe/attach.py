@@ -1,9 +1,8 @@
 """Put the recorder or the player in place, once the script has imported torch."""
 
-from functools import partial
-
-from nanhunt.probe import frameworks
+from nanhunt.probe.loop import deepspeed
 from nanhunt.probe.loop.hooks import Hooks
+from nanhunt.probe.loop.loader_hooks import LoaderHooks
 from nanhunt.probe.loop.loop import Loop
 from nanhunt.probe.options import ProbeOptions
 from nanhunt.probe.player import single_rank
@@ -27,7 +26,7 @@ def attach(track: Track, options: ProbeOptions, fault: Exception | None) -> None
     else:
         hooks.stop()
         return
-    frameworks.install(hooks)
+    deepspeed.install(hooks)
     exit_hooks.install(hooks.finish)
 
 
@@ -42,10 +41,11 @@ def install_recorder(
     loop.listener = recorder = Recorder(loop, track, options)
     if options.guard:
         loop.listener = GuardedRecorder(recorder, Guard(loop, recorder, options))
+    recorder.worker_states.install()
     if fault:
         recorder.failed(fault)
-    save_hooks.install(partial(hooks.tell, loop.listener.saved), recorder.make_room)
-    hooks.install()
+    save_hooks.install(hooks.saved, recorder.make_room)
+    _install(hooks)
 
 
 def _install_player(hooks: Hooks, track: Track, options: ProbeOptions) -> None:
@@ -54,6 +54,11 @@ def _install_player(hooks: Hooks, track: Track, options: ProbeOptions) -> None:
     conditions.reinstate(track.process)
     if options.alone:
         single_rank.install(track.process)
-    hooks.loop.listener = player = Player(hooks, track, options)
-    save_hooks.install(lambda path, step: hooks.tell(player.saved, path, step))
+    hooks.loop.listener = Player(hooks, track, options)
+    save_hooks.install(hooks.saved)
+    _install(hooks)
+
+
+def _install(hooks: Hooks) -> None:
     hooks.install()
+    LoaderHooks(hooks).install()

@@ -22,6 +22,14 @@ def wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
             return original(*args, **kwargs)
         return hook(original, *args, **kwargs)
 
+    put(owner, name, wrapper)
+    torch_api.hide_from_compiler(getattr(hook, "__func__", hook), callees_too=False)
+
+
+def put(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replace `owner.name` by a function that steps aside for the compiler by itself."""
+    original = getattr(owner, name)
+
     def undo() -> None:
         # Another library may have put its own patch on top.
         if getattr(owner, name) is wrapper:
@@ -30,7 +38,6 @@ def wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     setattr(owner, name, wrapper)
     undoing.append(undo)
     torch_api.hide_from_compiler(wrapper, callees_too=False)
-    torch_api.hide_from_compiler(getattr(hook, "__func__", hook), callees_too=False)
 
 
 @contextmanager

@@ -5,10 +5,10 @@ from pathlib import Path
 from types import ModuleType
 
 from nanhunt.boot.import_hooks import after_import
+from nanhunt.probe import gc_tuning
 from nanhunt.probe.faults import warn_stopped
 from nanhunt.probe.options import received
-from nanhunt.probe.process import gc_tuning, initial_rng, naming
-from nanhunt.probe.recorder import file_notes
+from nanhunt.probe.process import file_notes, initial_rng, naming
 from nanhunt.runs.run import Run
 
 

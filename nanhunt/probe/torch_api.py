@@ -10,12 +10,14 @@ from torch import nn
 from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_map_only
-from torch.utils.data._utils.worker import _generate_state
+from torch.utils.data._utils import fetch, worker
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 DispatchMode: Any = TorchDispatchMode
 innermost_dispatch_mode = _get_current_dispatch_mode
 LoaderIterator: Any = _BaseDataLoaderIter
+IndexedFetcher = fetch._MapDatasetFetcher
+WORKER_LOOP = (worker, "_worker_loop")
 # Called a dozen times a batch. The first returns the callback that it replaces.
 set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 set_grad_enabled = torch._C._set_grad_enabled
@@ -26,6 +28,7 @@ push_function_mode = torch._C._push_on_torch_function_stack
 pop_function_mode = torch._C._pop_torch_function_stack
 DeviceMode = _device.DeviceContext
 
+_MEAN = torch.nn._reduction.get_enum("mean")
 _WRAPPED_CHILD = (
     "_orig_mod",
     "_forward_module",
@@ -58,6 +61,11 @@ def function_modes() -> list[Any] | None:
     if not size and _device.CURRENT_DEVICE is not None:
         return None
     return [torch._C._get_function_stack_at(position) for position in range(size)]
+
+
+def innermost_function_mode() -> Any:
+    size = torch._C._len_torch_function_stack()
+    return torch._C._get_function_stack_at(size - 1) if size else None
 
 
 def has_compiled() -> bool:
@@ -129,7 +137,8 @@ def fake_group_arguments() -> dict[str, Any]:
 
 
 def version(tensor: torch.Tensor) -> int:
-    return tensor._version
+    """It rises with each write in place. A tensor of inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def storage_key(tensor: torch.Tensor) -> int:
@@ -173,8 +182,8 @@ def loader_worker_init(iterator: Any) -> Callable[[int], None] | None:
     return getattr(iterator, "_worker_init_fn", None)
 
 
-def numpy_worker_seed(base_seed: int, worker: int) -> Any:
-    return _generate_state(base_seed, worker)
+def numpy_worker_seed(base_seed: int, number: int) -> Any:
+    return worker._generate_state(base_seed, number)
 
 
 def running_backward_node() -> tuple[int, Any] | None:
@@ -201,6 +210,13 @@ def is_hand_written(node: Any) -> bool:
     """Whether it is the backward of an autograd.Function from outside torch."""
     owner = getattr(node, "_forward_cls", None)
     return owner is not None and not owner.__module__.startswith("torch.")
+
+
+def is_mean(node: Any) -> bool:
+    """Whether an autograd node is that of a mean, by what it has saved for its derivative."""
+    return getattr(node, "_saved_reduction", None) == _MEAN or hasattr(
+        node, "_saved_self_sym_numel"
+    )
 
 
 def graph_nodes(loss: torch.Tensor) -> Iterator[Any]:

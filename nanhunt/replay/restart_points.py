@@ -10,7 +10,7 @@ import xxhash
 
 from nanhunt.checkpoints import Checkpoint, find_checkpoints, raw_tensors
 from nanhunt.errors import NanhuntError
-from nanhunt.model.frame import Frame
+from nanhunt.model.frame import Frame, Tree
 from nanhunt.model.messages import SHARED_FINGERPRINT, SavedState
 from nanhunt.runs.samples import leaves
 from nanhunt.runs.track import Track
@@ -44,7 +44,9 @@ class RestartPoints:
         first_kept = through + 1
         while all(first_kept - 1 in track.kept for track in self._tracks):
             first_kept -= 1
-        if first_kept > batch or not is_feedable(lead.batch(batch)):
+        # An alarm's own batch is stored whole, even where those around it are not.
+        around = {max(batch - 1, first_kept), batch, through}
+        if first_kept > batch or not all(is_feedable(lead.batch(number)) for number in around):
             return None
         shared = set.intersection(*(set(track.snapshots) for track in self._tracks))
         snapshot = max((n for n in shared if first_kept <= n <= batch), default=None)
@@ -135,4 +137,8 @@ def _around(saved: list[Path], names: set[str]) -> list[Checkpoint]:
 
 def is_feedable(frame: Frame) -> bool:
     parts = (leaf for tree in frame.trees for _, leaf in leaves(tree))
-    return not any(isinstance(leaf, dict) and "opaque" in leaf for leaf in parts)
+    return not any(isinstance(leaf, dict) and _is_lost(leaf) for leaf in parts)
+
+
+def _is_lost(leaf: Tree) -> bool:
+    return "opaque" in leaf or ("omitted" in leaf and "recipe" not in leaf)

@@ -10,29 +10,53 @@ from nanhunt.model.codec import Json
 HEADER = struct.Struct("<QQ")
 
 
+class FrameSeries:
+    """The frames of one file. A byte string that the frame before had too is not stored again."""
+
+    def __init__(self) -> None:
+        self._size = self._end = 0
+        self._blobs: list[bytes] = []
+        # By the id of each value of this frame: the value, and where its bytes are.
+        self._own: dict[int, tuple[Any, Json]] = {}
+        # The same for the frame before, and where in the file its bytes begin.
+        self._before: dict[int, tuple[Any, Json]] = {}
+        self._start_before = 0
+        self._encode = json.JSONEncoder(
+            default=self._store, separators=(",", ":"), check_circular=False
+        ).encode
+
+    def parts_of(self, document: Json) -> list[bytes]:
+        """The next frame in pieces, which spares a large one a copy."""
+        text, blobs, end = self._encode(document).encode(), self._blobs, self._end
+        self._start_before = self._size + HEADER.size + len(text)
+        self._size = self._start_before + end
+        self._before, self._own, self._blobs, self._end = self._own, {}, [], 0
+        return [HEADER.pack(len(text), end), text, *blobs]
+
+    def _store(self, value: Any) -> Json:
+        if (known := self._own.get(key := id(value))) is not None:
+            return known[1]
+        if (known := self._before.get(key)) is None:
+            self._blobs.append(blob := bytes(value))
+            place = {"$bytes": [self._end, self._end + len(blob)]}
+            self._end += len(blob)
+        elif "$bytes" in (place := known[1]):
+            place = {"$earlier": [self._start_before + offset for offset in place["$bytes"]]}
+        self._own[key] = (value, place)
+        return place
+
+
 def encode(document: Json) -> bytes:
-    return b"".join(parts_of(document))
+    return b"".join(FrameSeries().parts_of(document))
 
 
-def parts_of(document: Json) -> list[bytes]:
-    """The frame in pieces, which spares a large one a copy."""
-    blobs: list[bytes] = []
-    spans: dict[int, list[int]] = {}
-    end = 0
+def decode(
+    read: Callable[[int], bytes], earlier: Callable[[int, int], bytes] | None = None
+) -> Json | None:
+    """The next frame, or None at the end or at one that was cut off.
 
-    def store(value: Any) -> Json:
-        nonlocal end
-        if id(value) not in spans:
-            blobs.append(bytes(value))
-            spans[id(value)] = [end, end := end + len(blobs[-1])]
-        return {"$bytes": spans[id(value)]}
-
-    text = json.dumps(document, default=store, separators=(",", ":"), check_circular=False).encode()
-    return [HEADER.pack(len(text), end), text, *blobs]
-
-
-def decode(read: Callable[[int], bytes]) -> Json | None:
-    """The next frame, or None at the end or at one that was cut off."""
+    `earlier` gives the bytes between two offsets of the file, for a frame of a series.
+    """
     header = read(HEADER.size)
     if len(header) < HEADER.size:
         return None
@@ -42,6 +66,8 @@ def decode(read: Callable[[int], bytes]) -> Json | None:
         return None
 
     def fetch(node: Json) -> Any:
+        if "$earlier" in node and earlier:
+            return earlier(*node["$earlier"])
         return data[slice(*node["$bytes"])] if "$bytes" in node else node
 
     document: Json = json.loads(text, object_hook=fetch)

@@ -1,6 +1,6 @@
 """The samples inside a stored batch, read without torch."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -47,12 +47,27 @@ def batch_axis(shape: list[int], size: int) -> int | None:
     return next((axis for axis, length in enumerate(shape[:2]) if length == size), None)
 
 
-def leaves(tree: Tree, path: str = "") -> Iterator[tuple[str, Tree]]:
+def leaves(tree: Tree, path: str = "") -> list[tuple[str, Tree]]:
     """Each tensor, array and plain value of a packed batch, with a path like `[0]` or `.ids`."""
-    if (parts := _parts(tree, path)) is None:
-        yield path, tree
-    for at, item in parts or []:
-        yield from leaves(item, at)
+    if (type(tree) is dict and "shape" in tree) or (parts := _parts(tree, path)) is None:
+        return [(path, tree)]
+    found = []
+    for at, item in parts:
+        found += leaves(item, at)
+    return found
+
+
+def map_leaves(tree: Tree, change: Callable[[Tree], Tree]) -> Tree:
+    if isinstance(tree, list):
+        return [map_leaves(item, change) for item in tree]
+    if isinstance(tree, dict) and "class" in tree:
+        key = _contents_key(tree)
+        return tree | {key: map_leaves(tree[key], change)}
+    return change(tree)
+
+
+def _contents_key(tree: Tree) -> str:
+    return next(key for key in ("items", "pairs", "fields") if key in tree)
 
 
 def _parts(tree: Tree, path: str) -> list[tuple[str, Tree]] | None:
@@ -76,7 +91,9 @@ def is_array(leaf: Tree) -> bool:
 
 
 def numbers(leaf: Tree) -> NDArray[Any] | None:
-    """A tensor's or an array's values, where NumPy has their type."""
+    """A tensor's or an array's values, where they were stored and NumPy has their type."""
+    if "omitted" in leaf:
+        return None
     data, dtype = bytes(leaf.get("tensor", leaf.get("array"))), leaf["dtype"]
     if dtype == "bfloat16":
         wide = np.frombuffer(data, np.uint16).astype(np.uint32) << 16
@@ -121,12 +138,19 @@ def gather(tree: Tree, rows: list[int], size: int) -> Tree:
     if not isinstance(tree, dict):
         return tree
     if "class" in tree:
-        key = next(key for key in ("items", "pairs", "fields") if key in tree)
-        if key == "items":
+        if (key := _contents_key(tree)) == "items":
             return tree | {key: gather(tree[key], rows, size)}
         return tree | {key: [[name, gather(item, rows, size)] for name, item in tree[key]]}
     if not is_array(tree) or (axis := batch_axis(tree["shape"], size)) is None:
         return tree
-    key = "tensor" if "tensor" in tree else "array"
-    cells = np.frombuffer(tree[key], np.uint8).reshape([*tree["shape"], -1]).take(rows, axis)
-    return tree | {key: cells.tobytes(), "shape": list(cells.shape[:-1])}
+    return take_rows(tree, axis, rows)
+
+
+def take_rows(leaf: Tree, axis: int, rows: list[int]) -> Tree:
+    """Of a tensor that was left out, they are only noted, and taken when it is made again."""
+    shape = [len(rows) if at == axis else length for at, length in enumerate(leaf["shape"])]
+    if "omitted" in leaf:
+        return leaf | {"picked": [*leaf.get("picked", []), [axis, rows]], "shape": shape}
+    key = "tensor" if "tensor" in leaf else "array"
+    cells = np.frombuffer(leaf[key], np.uint8).reshape([*leaf["shape"], -1]).take(rows, axis)
+    return leaf | {key: cells.tobytes(), "shape": shape}

@@ -146,10 +146,15 @@ def _is_json(text: bytes) -> bool:
 
 def read_frame(path: Path, offset: int = 0) -> Json:
     with path.open("rb") as file:
+
+        def earlier(start: int, end: int) -> bytes:
+            file.seek(start)
+            return file.read(end - start)
+
         file.seek(offset)
         try:
-            frame = frames.decode(file.read)
-        except (MemoryError, OverflowError, ValueError):
+            frame = frames.decode(file.read, earlier)
+        except (MemoryError, OSError, OverflowError, TypeError, ValueError):
             frame = None
     if frame is None:
         raise NanhuntError(f"{path} is damaged. `nanhunt replay --from-batch 0` does without it.")

@@ -6,8 +6,9 @@ import torch
 from torch.optim import Optimizer
 
 from nanhunt.probe import torch_api
-from nanhunt.probe.loop.batch import Batch, is_statistic
+from nanhunt.probe.loop.batch import Batch
 from nanhunt.probe.state.manual_optimizer import ManualOptimizer
+from nanhunt.probe.state.reading import is_statistic
 from nanhunt.probe.state.registry import Registry, parameters_of
 
 _LOWEST_RATE_FACTOR = 1 / 16

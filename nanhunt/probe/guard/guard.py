@@ -17,7 +17,7 @@ from nanhunt.probe.loop.batch import Batch
 from nanhunt.probe.loop.loop import Loop
 from nanhunt.probe.options import ProbeOptions
 from nanhunt.probe.recorder.recorder import Recorder
-from nanhunt.probe.values.norms import Fence, total
+from nanhunt.probe.values.tensors import Fence
 from nanhunt.timeline.spike_detector import SpikeDetector
 from nanhunt.units import number as shown
 
@@ -83,7 +83,7 @@ class Guard:
     def _alarm(self, batch: Batch, number: int) -> str | None:
         Fence(self._loop.devices).wait()
         gradients = batch.gradients.get(number)
-        norm = total(gradients.sizes())[0] if gradients else 0.0
+        norm = gradients.norm if gradients else 0.0
         topic = f"{batch.number}.{number}"
         norm = ranks.agreed_norm(norm, topic, sharded=self._loop.registry.sharded)
         self._lost_in_a_row[number] = 0 if math.isfinite(norm) else self._lost_in_a_row[number] + 1
@@ -116,7 +116,6 @@ class Guard:
 
     def _stop(self, batch: Batch, alarm: str) -> None:
         self._actions.release()
-        batch.cleared = True
         if self._rewinder and self._rewinder.gives_up:
             self._rewinder.load()
             alarm += f", after {MOST_REWINDS} rewinds in a row. The last healthy state was loaded"

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from nanhunt.model.frame import Tree
 from nanhunt.model.recording import Ending
 from nanhunt.probe.faults import warn
 from nanhunt.probe.guard.guard import Guard
 from nanhunt.probe.loop.batch import Batch
 from nanhunt.probe.loop.listener import Listener
+from nanhunt.probe.machine.fetches import Fetch
 from nanhunt.probe.recorder.recorder import Recorder
 
 
@@ -39,8 +41,11 @@ class GuardedRecorder(Listener):
     def closed(self, batch: Batch, *, last: bool) -> None:
         self._record(self.recorder.closed, batch, last=last)
 
-    def saved(self, path: str, step: int | None) -> None:
-        self._record(self.recorder.saved, path, step)
+    def saved(self, path: str, step: int | None, content: Any) -> None:
+        self._record(self.recorder.saved, path, step, content)
+
+    def pack(self, value: Any, fetch: Fetch | None) -> Tree:
+        return self.recorder.pack(value, fetch)
 
     def exited(self, ending: Ending) -> None:
         self._record(self.recorder.exited, ending)

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from nanhunt.probe import ranks
 from nanhunt.probe.guard.actions import GuardActions
-from nanhunt.probe.loop.batch import Batch, StateReading
+from nanhunt.probe.loop.batch import Batch
 from nanhunt.probe.loop.loop import Loop
 from nanhunt.probe.recorder.recorder import Recorder
+from nanhunt.probe.state.reading import StateReading
 from nanhunt.probe.state.snapshot import load_snapshot
-from nanhunt.probe.values.norms import Fence
+from nanhunt.probe.values.tensors import Fence
 
 # Two alarms within so many batches show that the harm is in the state, and not in one batch.
 _CLOSE = 8

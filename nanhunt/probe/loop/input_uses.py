@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -9,7 +10,6 @@ import torch
 
 from nanhunt.model.frame import Tree
 from nanhunt.probe import torch_api
-from nanhunt.probe.loop.batch import Batch
 from nanhunt.probe.values import packing
 
 # data: the script's own tensors. computed: what a model made of them ahead of the batch, such as
@@ -19,7 +19,7 @@ Role = Literal["data", "computed", "carried", "reset", "number"]
 
 _MOST_DATA = 128
 _MOST_SIGHTINGS = 640
-# Each one makes the masks a bit longer.
+# Each use takes a bit of the integers that track its descendants, so their number is bounded.
 _MOST_EVER = 2**17
 _LARGE_CONSTANT = 2**20
 
@@ -33,6 +33,15 @@ class InputUse(NamedTuple):
     trains: bool
 
 
+class PassInputs(NamedTuple):
+    """What one pass was given."""
+
+    # By the key of each use: its role, and its value or the pass and name that hold it.
+    uses: dict[str, Any]
+    # The script's own tensors by name. None where a loader gave the data.
+    data: Tree
+
+
 @dataclass(eq=False)
 class _Datum:
     name: str
@@ -43,13 +52,18 @@ class _Datum:
     place: tuple[int, str] | None = None
 
     def is_still(self, tensor: torch.Tensor | None) -> bool:
-        return tensor is not None and self.own() is tensor and _version(tensor) == self.version
+        return (
+            tensor is not None
+            and self.own() is tensor
+            and torch_api.version(tensor) == self.version
+        )
 
 
 class InputUses:
     """Those since the last backward pass. Only what reaches the loss is stored."""
 
-    def __init__(self) -> None:
+    def __init__(self, pack: Callable[[torch.Tensor], Tree]) -> None:
+        self._pack = pack
         self._stored: dict[int, _Datum] = {}
         self._stored_before: dict[int, _Datum] = {}
         self.clear()
@@ -80,8 +94,10 @@ class InputUses:
         if datum is None or not datum.is_still(own):
             if not self._make_room():
                 return 0
-            tree = None if self._is_large_constant(own) else packing.pack(used)
-            datum = self._data[id(own)] = _Datum(name, tree, weakref.ref(own), _version(own))
+            tree = None if self._is_large_constant(own) else self._pack(used)
+            datum = self._data[id(own)] = _Datum(
+                name, tree, weakref.ref(own), torch_api.version(own)
+            )
         return self._add(key, "data", datum)
 
     def add_state(self, key: str, role: Role, value: Any) -> int:
@@ -94,21 +110,22 @@ class InputUses:
             self._varying.add(key)
         return bit
 
-    def store(self, batch: Batch, *, with_data: bool) -> None:
-        if not batch.given:
+    def take(self, number: int, *, with_data: bool) -> PassInputs:
+        """Those of the batch's pass of that number."""
+        if not number:
             self._stored, self._stored_before = {}, self._stored
         needed = [each for n, each in self._kept.items() if self._needed >> n & 1]
         given: dict[str, Any] = {}
         data: dict[str, Tree] = {}
         for key, role, kept in needed:
             if role != "data":
-                given |= {} if key in self._varying else {key: [role, kept]}
-            elif with_data and (place := self._place(kept, len(batch.given), data)):
+                if key not in self._varying:
+                    given[key] = [role, kept]
+            elif with_data and (place := self._place(kept, number, data)):
                 given[key] = [role, list(place)]
-        if with_data:
-            batch.calls.append(packing.pack({}) | {"pairs": [list(p) for p in data.items()]})
-        batch.given.append(given)
         self.clear()
+        tree = packing.pack({}) | {"pairs": [list(pair) for pair in data.items()]}
+        return PassInputs(given, tree if with_data else None)
 
     def _add(self, key: str, role: Role, kept: Any) -> int:
         if len(self._kept) >= _MOST_SIGHTINGS and not self._make_room():
@@ -136,7 +153,7 @@ class InputUses:
         if (earlier := self._stored.get(id(own))) and earlier.is_still(own):
             return earlier.place
         if datum.place is None and datum.tree is not None:
-            name = datum.name + str(len(data)) * (datum.name in data)
+            name = f"{datum.name}{len(data)}" if datum.name in data else datum.name
             data[name], datum.place, datum.tree = datum.tree, (number, name), None
         self._stored[id(own)] = datum
         return datum.place
@@ -145,7 +162,3 @@ class InputUses:
         """The script has it in every launch, as it has the data of full-batch training."""
         earlier = self._stored.get(id(tensor)) or self._stored_before.get(id(tensor))
         return earlier is not None and earlier.is_still(tensor) and tensor.nbytes > _LARGE_CONSTANT
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else torch_api.version(tensor)

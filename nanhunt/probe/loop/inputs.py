@@ -11,17 +11,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
 from nanhunt.probe import call_sites
 from nanhunt.probe.loop.batch import Batch
 from nanhunt.probe.loop.input_uses import InputUse, InputUses, Role
-from nanhunt.probe.loop.lineage import Descent, Lineage
-from nanhunt.probe.loop.listener import Arguments
+from nanhunt.probe.loop.lineage import Ancestry, Lineage
+from nanhunt.probe.loop.listener import Arguments, Listener
 from nanhunt.probe.loop.op_mode import Op
 from nanhunt.probe.state import variables
 from nanhunt.probe.values.containers import replace_tensors, tensors_in
-from nanhunt.probe.values.norms import is_plain
+from nanhunt.probe.values.tensors import is_plain
 
 _LARGEST_COMPUTED = 2**22
 # With a loader, a script that carries nothing in this many batches never will.
@@ -29,10 +28,13 @@ _TRIAL_BATCHES = 4
 
 
 class Inputs:
-    def __init__(self, substitute: Callable[[InputUse], Any]) -> None:
-        self._substitute = substitute
+    def __init__(self, listener: Callable[[], Listener]) -> None:
+        self._listener = listener
         self.loaderless = False
-        self._lineage, self._uses = Lineage(), InputUses()
+        self._lineage, self._uses = (
+            Lineage(),
+            InputUses(lambda tensor: listener().pack(tensor, None)),
+        )
         self._batches = 0
         self._carrying: set[str] = set()
         # The calls without gradients since the last backward pass, and whether each has recurred.
@@ -48,89 +50,91 @@ class Inputs:
 
     def batch_began(self) -> None:
         self._batches += 1
-        self._lineage.batch_began()
+        if self.watches_calls:
+            self._lineage.batch_began()
 
     def pass_ended(self, batch: Batch, loss: torch.Tensor | None = None) -> None:
-        if loss is not None and (descent := self._lineage.of(loss)):
-            self._uses.need(descent.sources)
-        self._uses.store(batch, with_data=self.loaderless)
+        if loss is not None and (ancestry := self._lineage.of(loss)):
+            self._uses.need(ancestry.sources)
+        batch.inputs.append(self._uses.take(len(batch.inputs), with_data=self.loaderless))
         self._lineage.pass_ended()
         self._recurs, self._lengths = {}, set()
 
     def for_call(
-        self, module: nn.Module, arguments: Arguments, *, trains: bool, weighty: bool
-    ) -> tuple[Arguments, Descent | None]:
+        self, arguments: Arguments, module: int, *, trains: bool, has_weights: bool
+    ) -> tuple[Arguments, Ancestry | None]:
         """The arguments to call it with, and what its output will descend from."""
         if not (trains or self.loaderless):
             return arguments, None
         site = call_sites.lasting_name(call_sites.here())
         if not trains and self._is_rollout(site, module):
             return arguments, None
-        descents = [Descent(True, self._lineage.moment)] if weighty else []
-        if not (weighty or any(map(self._lineage.of, tensors_in(arguments)))):
+        ancestries = [Ancestry(True, self._lineage.moment)] if has_weights else []
+        if not (has_weights or any(map(self._lineage.of, tensors_in(arguments)))):
             return arguments, None
 
         def take(slot: int | str, value: Any) -> Any:
             place = f"{site}:{slot}"
-            if trains and weighty and (role := self._carried_role(place, value)):
+            if trains and has_weights and (role := self._carried_role(place, value)):
                 return self._take_state(place, role, value)
             if not self.loaderless:
                 return value
-            name = slot if isinstance(slot, str) else "input" if weighty else "target"
-            return self._take_all(place, name, value, descents, trains=trains, objects=True)
+            name = slot if isinstance(slot, str) else "input" if has_weights else "target"
+            return self._take_all(place, name, value, ancestries, trains=trains, objects=True)
 
         args = tuple(take(slot, value) for slot, value in enumerate(arguments[0]))
         kwargs = {slot: take(slot, value) for slot, value in arguments[1].items()}
-        return (args, kwargs), self._joined(descents, trains=trains)
+        return (args, kwargs), self._joined(ancestries, trains=trains)
 
-    def call_returned(self, output: Any, descent: Descent) -> None:
+    def call_returned(self, output: Any, ancestry: Ancestry) -> None:
         if self.loaderless:
-            self._lineage.note(output, descent)
+            self._lineage.note(output, ancestry)
         else:
             self._lineage.note_memory(output)
 
-    def for_op(self, op: Op, *, grad_enabled: bool) -> tuple[Arguments, Descent | None]:
+    def for_op(self, op: Op, *, grad_enabled: bool) -> tuple[Arguments, Ancestry | None]:
         known = [self._lineage.of(tensor) for tensor in op.tensors]
         if not (self._works_on_batch(op) or any(known[: 1 if op.selects else None])):
             return op.arguments, None
-        descents = [descent for descent in known if descent]
+        ancestries = [ancestry for ancestry in known if ancestry]
         graphs = (d for t, d in zip(op.tensors, known, strict=True) if d and t.requires_grad)
         # After its backward pass, an output serves only the script's metrics.
         trains = grad_enabled and op.extends_graph and any(map(self._lineage.is_current, graphs))
-        descents += [Descent(True, self._lineage.moment)] * trains
+        if trains:
+            ancestries.append(Ancestry(True, self._lineage.moment))
         unseen = (d is None or (trains and self._lineage.predates_batch(d)) for d in known)
         if not (op.has_numbers or (self.loaderless and any(unseen))):
-            return op.arguments, self._joined(descents, trains=trains)
+            return op.arguments, self._joined(ancestries, trains=trains)
         site = call_sites.lasting_name(call_sites.here())
 
         def take(slot: int | str, value: Any) -> Any:
             place = f"{site}:{op.name}:{slot}"
             if isinstance(value, float):
-                value = self._substitute(InputUse(place, "number", value, trains))
-                descents.append(Descent(False, sources=self._uses.add_number(place, value)))
+                value = self._listener().given(InputUse(place, "number", value, trains))
+                ancestries.append(Ancestry(False, sources=self._uses.add_number(place, value)))
             elif self.loaderless and not (op.written and slot in (0, "out")):
-                return self._take_all(place, "target", value, descents, trains=trains)
+                return self._take_all(place, "target", value, ancestries, trains=trains)
             return value
 
         args = tuple(take(slot, value) for slot, value in enumerate(op.arguments[0]))
         kwargs = {slot: take(slot, value) for slot, value in op.arguments[1].items()}
-        return (args, kwargs), self._joined(descents, trains=trains)
+        return (args, kwargs), self._joined(ancestries, trains=trains)
 
-    def op_returned(self, op: Op, result: Any, descent: Descent | None) -> None:
-        if descent is not None:
+    def op_returned(self, op: Op, result: Any, ancestry: Ancestry | None) -> None:
+        if ancestry is not None:
             written = self._lineage.of(op.written[0]) if op.written else None
             if written and written.is_weight:
                 # The rate of an update by hand.
-                self._uses.need_numbers(descent.sources)
+                self._uses.need_numbers(ancestry.sources)
             else:
-                self._lineage.note(result, descent)
+                self._lineage.note(result, ancestry)
         elif isinstance(result, torch.Tensor) and op.tensors and op.tensors[0] is not result:
             parents = self._ancestors_of(op.tensors[0])[:3]
             self._ancestors.append(tuple(map(weakref.ref, [result, *parents])))
 
-    def _is_rollout(self, site: str, module: nn.Module) -> bool:
+    def _is_rollout(self, site: str, module: int) -> bool:
         """Rollouts and evaluations call a model again and again. What they collect is data."""
-        key = (site, id(module))
+        key = (site, module)
         if self._recurs.get(key) is False and not self._lengths:
             self._uses.clear()
             self._lineage.forget()
@@ -155,7 +159,7 @@ class Inputs:
 
     def _take_state(self, place: str, role: Role, value: Any) -> Any:
         key = self._uses.key_for(place)
-        value = self._substitute(InputUse(key, role, value, True))
+        value = self._listener().given(InputUse(key, role, value, True))
         self._uses.need(self._uses.add_state(key, role, value))
         return value
 
@@ -164,7 +168,7 @@ class Inputs:
         place: str,
         name: str,
         value: Any,
-        descents: list[Descent],
+        ancestries: list[Ancestry],
         *,
         trains: bool,
         objects: bool = False,
@@ -172,13 +176,13 @@ class Inputs:
         positions = itertools.count()
 
         def take(tensor: torch.Tensor) -> torch.Tensor:
-            at, descent = f"{place}.{next(positions)}", self._lineage.of(tensor)
-            if descent is None:
+            at, ancestry = f"{place}.{next(positions)}", self._lineage.of(tensor)
+            if ancestry is None:
                 tensor, bit = self._take_datum(at, name, tensor, trains=trains)
-                descents.append(Descent(False, sources=bit))
+                ancestries.append(Ancestry(False, sources=bit))
                 return tensor
-            descents.append(descent)
-            if trains and not tensor.requires_grad and self._lineage.predates_batch(descent):
+            ancestries.append(ancestry)
+            if trains and not tensor.requires_grad and self._lineage.predates_batch(ancestry):
                 return self._take_computed(at, tensor)
             return tensor
 
@@ -197,7 +201,7 @@ class Inputs:
         if not is_plain(own) or own.is_meta:
             return own, 0
         key = self._uses.key_for(place)
-        used = self._substitute(InputUse(key, "data", own, trains))
+        used = self._listener().given(InputUse(key, "data", own, trains))
         if trains and own.dim():
             self._lengths.add(len(own))
         if place not in self._names:
@@ -209,10 +213,10 @@ class Inputs:
         line = next((line for line in reversed(self._ancestors) if line[0]() is tensor), ())
         return [tensor, *(each for reference in line[1:] if (each := reference()) is not None)]
 
-    def _joined(self, descents: list[Descent], *, trains: bool) -> Descent:
-        joined = Descent(False)
-        for descent in descents:
-            joined = joined.joined(descent)
+    def _joined(self, ancestries: list[Ancestry], *, trains: bool) -> Ancestry:
+        joined = Ancestry(False)
+        for ancestry in ancestries:
+            joined = joined.joined(ancestry)
         if trains:
             self._uses.need(joined.sources)
         return joined

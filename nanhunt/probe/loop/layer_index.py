@@ -17,6 +17,9 @@ class LayerIndex:
         self._registry = registry
         self._places = {(name, size): place for place, (name, size) in enumerate(known)}
         self._by_id: dict[int, int | None] = {}
+        # The parameters that last had gradients, and which of their figures each cell takes.
+        self._ids: list[int] | None = None
+        self._order: list[int] = []
         self._survey()
 
     @property
@@ -29,17 +32,28 @@ class LayerIndex:
 
     def table(self, batch: Batch) -> bytes:
         """Float32 pairs of gradient norm and maximum, a pair for each parameter; -1 for none."""
-        measured = batch.used_gradients()
-        ids = [id(parameter) for each in measured for parameter in each.parameters]
+        ids: list[int] = []
+        norms: list[float] = []
+        peaks: list[float] = []
+        for gradients in batch.used_gradients():
+            ids += map(id, gradients.parameters)
+            own_norms, own_peaks = gradients.columns()
+            norms += own_norms
+            peaks += own_peaks
+        if ids != self._ids or self._optimizers != self._registry.optimizers_made:
+            self._learn(ids)
+        figures = [*norms, *peaks, -1.0]
+        if not max(figures) <= _LARGEST:
+            figures = [_LARGEST if _LARGEST < each < math.inf else each for each in figures]
+        return array("f", map(figures.__getitem__, self._order)).tobytes()
+
+    def _learn(self, ids: list[int]) -> None:
         if self._optimizers != self._registry.optimizers_made or not self._by_id.keys() >= set(ids):
             self._survey()
-        table = array("f", [-1.0]) * (2 * self.size)
-        sizes = (pair for each in measured for pair in each.sizes())
-        for key, (norm, top) in zip(ids, sizes, strict=True):
+        self._ids, self._order = ids, [-1] * (2 * self.size)
+        for position, key in enumerate(ids):
             if (place := self._by_id.setdefault(key, None)) is not None:
-                table[2 * place] = _LARGEST if _LARGEST < norm < math.inf else norm
-                table[2 * place + 1] = _LARGEST if _LARGEST < top < math.inf else top
-        return table.tobytes()
+                self._order[2 * place : 2 * place + 2] = position, len(ids) + position
 
     def _survey(self) -> None:
         self._optimizers = self._registry.optimizers_made

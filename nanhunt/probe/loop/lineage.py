@@ -10,17 +10,17 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from nanhunt.probe import torch_api
 from nanhunt.probe.values.containers import tensors_in
-from nanhunt.probe.values.norms import is_plain
+from nanhunt.probe.values.tensors import is_plain
 
 _MOST_KNOWN = 4096
 _MOST_OUTPUTS = 16
-# A weight is as good at one moment as at another.
+# The moment of a weight, which belongs to no one batch.
 _TIMELESS = -1
 
 
-class Descent(NamedTuple):
+class Ancestry(NamedTuple):
     by_model: bool
-    # When a model last had a hand in it.
+    # When a model last computed anything that went into it.
     moment: int = _TIMELESS
     # A bit for each use of the current pass that went into it.
     sources: int = 0
@@ -29,14 +29,14 @@ class Descent(NamedTuple):
     def is_weight(self) -> bool:
         return self.by_model and self.moment == _TIMELESS
 
-    def joined(self, other: "Descent") -> "Descent":
+    def joined(self, other: "Ancestry") -> "Ancestry":
         moment, sources = max(self.moment, other.moment), self.sources | other.sources
-        return Descent(self.by_model or other.by_model, moment, sources)
+        return Ancestry(self.by_model or other.by_model, moment, sources)
 
 
 class _Entry(NamedTuple):
     tensor: weakref.ref[torch.Tensor]
-    descent: Descent
+    ancestry: Ancestry
     made_in_pass: int
 
 
@@ -68,42 +68,42 @@ class Lineage:
         self._known, self._older = {}, {}
         self._outputs.clear()
 
-    def of(self, tensor: torch.Tensor) -> Descent | None:
+    def of(self, tensor: torch.Tensor) -> Ancestry | None:
         """None for a tensor that the script has made or read by itself."""
         entry = self._known.get(id(tensor)) or self._older.get(id(tensor))
         if entry is not None and entry.tensor() is tensor:
             if entry.made_in_pass == self._passes:
-                return entry.descent
-            return entry.descent._replace(sources=0) if entry.descent.by_model else None
+                return entry.ancestry
+            return entry.ancestry._replace(sources=0) if entry.ancestry.by_model else None
         if tensor.requires_grad or isinstance(tensor, nn.Parameter):
-            return Descent(True, self._moment_of(tensor.grad_fn))
+            return Ancestry(True, self._moment_of(tensor.grad_fn))
         if not (self._outputs and is_plain(tensor)):
             return None
         memory = StorageWeakRef(tensor.untyped_storage())
-        return next((Descent(True, at) for known, at in self._outputs if known == memory), None)
+        return next((Ancestry(True, at) for known, at in self._outputs if known == memory), None)
 
-    def note(self, result: Any, descent: Descent) -> None:
+    def note(self, result: Any, ancestry: Ancestry) -> None:
         if len(self._known) > _MOST_KNOWN:
             self._known = {key: e for key, e in self._known.items() if e.tensor() is not None}
         for tensor in tensors_in(result):
             if not (isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)):
-                self._known[id(tensor)] = _Entry(weakref.ref(tensor), descent, self._passes)
+                self._known[id(tensor)] = _Entry(weakref.ref(tensor), ancestry, self._passes)
 
     def note_memory(self, output: Any) -> None:
         tensors = [t for t in tensors_in(output) if is_plain(t) and t.requires_grad]
         for tensor in tensors[:_MOST_OUTPUTS]:
             self._outputs.appendleft((StorageWeakRef(tensor.untyped_storage()), self.moment))
 
-    def is_current(self, descent: Descent) -> bool:
-        return descent.moment in (_TIMELESS, self.moment)
+    def is_current(self, ancestry: Ancestry) -> bool:
+        return ancestry.moment in (_TIMELESS, self.moment)
 
-    def predates_batch(self, descent: Descent) -> bool:
-        return _TIMELESS < descent.moment < self._batch_began
+    def predates_batch(self, ancestry: Ancestry) -> bool:
+        return _TIMELESS < ancestry.moment < self._batch_began
 
     def is_carried(self, tensor: torch.Tensor) -> bool:
         """Whether a model made it in an earlier batch, and not while this one was prepared."""
-        descent = None if tensor.requires_grad else self.of(tensor)
-        return descent is not None and _TIMELESS < descent.moment < self._batch_began - 1
+        ancestry = None if tensor.requires_grad else self.of(tensor)
+        return ancestry is not None and _TIMELESS < ancestry.moment < self._batch_began - 1
 
     def _tick(self) -> None:
         self.moment += 1

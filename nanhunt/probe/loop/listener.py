@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from nanhunt.model.frame import Tree
 from nanhunt.model.recording import Ending
 from nanhunt.probe.loop.batch import Batch
-from nanhunt.probe.loop.fetches import Fetch, Loader
 from nanhunt.probe.loop.input_uses import InputUse
+from nanhunt.probe.machine.fetches import Fetch, Loader
+from nanhunt.probe.values import packing
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -18,7 +20,7 @@ class Listener:
 
     steers = False
 
-    def begins_unaided(self, first_pass: int, *, at_backward: bool) -> bool:
+    def wants_start(self, first_pass: int, *, at_backward: bool) -> bool:
         """Whether to hear of a batch 0 that began at that pass, before there was an optimizer."""
         return at_backward
 
@@ -34,8 +36,8 @@ class Listener:
     def failed(self, error: Exception) -> None:
         raise NotImplementedError
 
-    def saved(self, path: str, step: int | None) -> None:
-        """The script has saved a file, or to memory if the path is empty."""
+    def saved(self, path: str, step: int | None, content: Any) -> None:
+        """The script has saved something to a file, or to memory if the path is empty."""
 
     def exited(self, ending: Ending) -> None:
         pass
@@ -45,6 +47,10 @@ class Listener:
 
     def fetched(self, loader: Loader, fetch: Fetch, value: Any) -> Any:
         return value
+
+    def pack(self, value: Any, fetch: Fetch | None) -> Tree:
+        """The form in which to keep what a loader gave, or a tensor of the script's own."""
+        return packing.pack(value)
 
     def before_first_call(self) -> None:
         pass

@@ -2,7 +2,7 @@
 
 import torch
 
-from nanhunt.probe.values.norms import is_plain, to_host
+from nanhunt.probe.values.tensors import is_plain, to_host
 
 
 class LocalGradients:

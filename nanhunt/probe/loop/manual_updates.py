@@ -7,11 +7,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from nanhunt.probe import torch_api
-from nanhunt.probe.call_sites import Site
-from nanhunt.probe.loop.batch import Batch
+from nanhunt.probe.machine.sites import Site
 from nanhunt.probe.state.manual_optimizer import ManualOptimizer
 from nanhunt.probe.state.registry import Registry, parameters_of
-from nanhunt.probe.values.norms import weight_sample
+from nanhunt.probe.values.tensors import weight_sample
 
 
 class ManualUpdates:
@@ -30,9 +29,9 @@ class ManualUpdates:
     def is_waiting(self) -> bool:
         return self._witness is not None
 
-    def is_due(self, batch: Batch) -> bool:
+    def is_due(self, passes: int) -> bool:
         """Whether as many passes have been made as the last update took."""
-        return batch.backwards >= self._usual_passes
+        return passes >= self._usual_passes
 
     def before_backward(self, site: Site, loss: torch.Tensor | None, passes: int) -> None:
         unusual = site not in self._announced_sites or passes >= self._usual_passes
@@ -54,37 +53,38 @@ class ManualUpdates:
         if self._watching:
             self._witness = _Witness([p for each in self._suspects if (p := each()) is not None])
 
-    def announced(self, batch: Batch) -> None:
-        self._witness = None
-        self._announced_sites.add(batch.backward_site)
-        self._usual_passes = batch.backwards
+    def announced(self, site: Site | None, passes: int) -> None:
+        """An optimizer has stepped after so many backward passes, the last of them at `site`."""
+        self._witness, self._usual_passes = None, passes
+        self._announced_sites.add(site)
 
-    def updaters(self, batch: Batch) -> list[Optimizer]:
+    def updaters(self, site: Site | None, passes: int) -> list[Optimizer]:
         """Who has changed the parameters since the latest backward pass, if anyone has."""
         if (witness := self._witness) is None:
             return []
         # A script with an optimizer may well touch its weights without training them.
         touched = (self.by_hand or torch_api.has_compiled()) and witness.saw_write()
         # An update leaves no mark on weights that are lost already.
-        presumed = self.by_hand and 0 < self._usual_passes <= batch.backwards and witness.is_blind
+        presumed = self.by_hand and 0 < self._usual_passes <= passes and witness.is_blind
         if not (touched or witness.saw_change() or presumed):
             return []
-        self._witness, self._usual_passes = None, batch.backwards
-        self._announced_sites.discard(batch.backward_site)
+        self._witness, self._usual_passes = None, passes
+        self._announced_sites.discard(site)
         optimizers = self._registry.optimizers
         trainers = [optimizers[number] for number in self._registry.trainers_of(witness.parameters)]
         return trainers or [self._take_on(witness.parameters)]
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
-        if (hand := self._registry.manual_optimizer) and hand.hand_over(parameters_of(optimizer)):
+        stand_in = self._registry.manual_optimizer
+        if stand_in and stand_in.hand_over(parameters_of(optimizer)):
             self.by_hand = False
             self._registry.set_manual_optimizer(None)
 
     def _take_on(self, parameters: list[torch.Tensor]) -> ManualOptimizer:
-        hand = self._registry.manual_optimizer or ManualOptimizer()
-        hand.take_on(parameters)
-        self._registry.set_manual_optimizer(hand)
-        return hand
+        stand_in = self._registry.manual_optimizer or ManualOptimizer()
+        stand_in.take_on(parameters)
+        self._registry.set_manual_optimizer(stand_in)
+        return stand_in
 
 
 def _parameters_behind(loss: torch.Tensor) -> list[torch.Tensor]:

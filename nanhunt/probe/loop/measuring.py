@@ -1,48 +1,116 @@
 """The figures that are taken of the training state at each stage of a batch."""
 
+import weakref
+from collections import defaultdict
+from itertools import repeat
+from operator import attrgetter, is_
+from typing import Any
+
+import numpy as np
 import torch
+from torch.optim import Optimizer
 
-from nanhunt.probe.loop.batch import Batch, Gradients, StateReading, group_settings
-from nanhunt.probe.state.registry import Registry, parameters_of
-from nanhunt.probe.values.norms import Reading, weight_sample
+from nanhunt.model.frame import Hyperparameters
+from nanhunt.probe.loop.batch import Batch, Gradients
+from nanhunt.probe.loop.mistakes import Recheck
+from nanhunt.probe.state.manual_optimizer import ManualOptimizer
+from nanhunt.probe.state.reading import StateReading
+from nanhunt.probe.state.registry import Registry
+from nanhunt.probe.values.readings import Meter
+from nanhunt.probe.values.tensors import weight_sample
 
-
-def at_start(batch: Batch, registry: Registry) -> None:
-    if batch.thorough:
-        batch.weights_before = weight_sample(registry.trained)
-
-
-def before_first_backward(batch: Batch, registry: Registry) -> None:
-    trained = registry.trained
-    left = next((p.grad for p in reversed(trained) if p.grad is not None), None)
-    if left is not None and len(registry.optimizers) == 1:
-        batch.carried = Reading([left], largest=False)
+_FLOATS = (float, np.floating)
+_gradient_of = attrgetter("grad")
 
 
-def after_backward(batch: Batch, registry: Registry, returned: dict[int, torch.Tensor]) -> None:
-    """`returned`: by the id of its parameter, what `torch.autograd.grad` gave the script."""
-    for number in range(len(registry.optimizers)):
-        if number not in batch.stepped:
-            gradients_of(batch, registry, number, returned)
+class Instruments:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        # By the number of each optimizer.
+        self._gradients: defaultdict[int, Meter] = defaultdict(Meter)
+        self._state, self._update, self._single = Meter(), Meter(), Meter()
+        # A parameter that has had a gradient. If the script clears any, it clears this one's.
+        self._witness: weakref.ref[torch.Tensor] | None = None
+
+    def at_start(self, batch: Batch) -> None:
+        if batch.thorough:
+            batch.weights_before = weight_sample(self._registry.trained)
+
+    def before_first_backward(self, batch: Batch) -> None:
+        witness = None if self._witness is None else self._witness()
+        if witness is None or witness.grad is None or not witness.requires_grad:
+            return
+        if len(self._registry.optimizers) == 1:
+            batch.mistakes.carried = self._single.read([witness.grad], largest=False)
+
+    def after_backward(self, batch: Batch, returned: dict[int, torch.Tensor] | None) -> None:
+        """`returned`: by the id of its parameter, what `torch.autograd.grad` gave the script."""
+        for number, optimizer in enumerate(self._registry.optimizers):
+            if number not in batch.stepped:
+                self.read_gradients(batch, number, optimizer, returned)
+
+    def read_gradients(
+        self,
+        batch: Batch,
+        number: int,
+        optimizer: Optimizer,
+        returned: dict[int, torch.Tensor] | None = None,
+    ) -> None:
+        parameters: list[torch.Tensor] = []
+        for group in optimizer.param_groups:
+            parameters += group["params"]
+        gradients = list(map(_gradient_of, parameters))
+        if returned:
+            gradients = list(map(returned.get, map(id, parameters), gradients))
+        if any(map(is_, gradients, repeat(None))):
+            parameters = [
+                p for p, own in zip(parameters, gradients, strict=True) if own is not None
+            ]
+            gradients = [own for own in gradients if own is not None]
+        reading = self._gradients[number].read(gradients)
+        if self._registry.sharded:
+            reading.copies = self._registry.copies_of(gradients)
+        batch.gradients[number] = Gradients(parameters, reading, batch.scale)
+        if parameters:
+            self._witness = weakref.ref(parameters[-1])
+
+    def before_use(self, batch: Batch) -> None:
+        """The script is about to unscale, clip or apply the gradients of several mean losses."""
+        mistakes = batch.mistakes
+        if mistakes.means != batch.backwards or mistakes.recheck or len(batch.gradients) != 1:
+            return
+        (gradients,) = batch.gradients.values()
+        if gradients.parameters and (now := gradients.parameters[-1].grad) is not None:
+            in_use = self._single.read([now], largest=False)
+            in_use.copies = self._registry.copies_of([now])
+            mistakes.recheck = Recheck(gradients.reading, len(gradients.parameters) - 1, in_use)
+
+    def at_end(self, batch: Batch, *, whole_state: bool) -> None:
+        optimizers = self._registry.optimizers
+        for number, optimizer in enumerate(optimizers):
+            if number not in batch.settings:
+                batch.settings[number] = group_settings(optimizer)
+        if optimizers and whole_state:
+            batch.state = StateReading(self._registry, self._state)
+        if (before := batch.weights_before) is not None:
+            batch.weights_before, after = None, weight_sample(self._registry.trained)
+            if after is not None and after.shape == before.shape:
+                batch.update = self._update.read([after.sub_(before), before], largest=False)
 
 
-def gradients_of(
-    batch: Batch, registry: Registry, number: int, returned: dict[int, torch.Tensor]
-) -> None:
-    pairs = ((p, returned.get(id(p), p.grad)) for p in parameters_of(registry.optimizers[number]))
-    having = [(p, gradient) for p, gradient in pairs if gradient is not None]
-    gradients = [gradient for _, gradient in having]
-    reading = Reading(gradients, copies=registry.copies_of(gradients))
-    batch.gradients[number] = Gradients([p for p, _ in having], reading, batch.scale)
+def group_settings(optimizer: Any) -> list[Hyperparameters]:
+    """The numeric hyperparameters of each param group."""
+    settings = []
+    for group in [] if type(optimizer) is ManualOptimizer else optimizer.param_groups:
+        numeric: Hyperparameters = {}
+        for key, value in group.items():
+            if isinstance(value, _FLOATS) or (key == "lr" and _on_host(value)):
+                numeric[key] = float(value)
+            elif key == "betas" and all(map(_on_host, value)):
+                numeric[key] = list(map(float, value))
+        settings.append(numeric)
+    return settings
 
 
-def at_end(batch: Batch, registry: Registry, *, whole_state: bool) -> None:
-    for number, optimizer in enumerate(registry.optimizers):
-        if number not in batch.settings:
-            batch.settings[number] = group_settings(optimizer)
-    if registry.optimizers and whole_state:
-        batch.state = StateReading(registry)
-    before, batch.weights_before = batch.weights_before, None
-    after = None if before is None else weight_sample(registry.trained)
-    if before is not None and after is not None and after.shape == before.shape:
-        batch.update = Reading([after.sub_(before), before], largest=False)
+def _on_host(value: Any) -> bool:
+    return isinstance(value, int | float) or (torch.is_tensor(value) and value.is_cpu)

@@ -84,9 +84,12 @@ class OpMode(TorchFunctionMode):
             undoing.append(self.switch_off)
         torch_api.push_function_mode(self)
 
-    def switch_off(self) -> None:
-        if (modes := torch_api.function_modes()) and modes[-1] is self:
+    def switch_off(self) -> bool:
+        """Whether it was on."""
+        was_on = torch_api.innermost_function_mode() is self
+        if was_on:
             torch_api.pop_function_mode()
+        return was_on
 
 
 def _may_lie_below(mode: Any) -> bool:

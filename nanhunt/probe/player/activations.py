@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from nanhunt.probe.loop.hooks import Hooks
+from nanhunt.probe.machine.events import LoopPhase
 from nanhunt.probe.values.containers import tensors_in
-from nanhunt.probe.values.norms import Reading
+from nanhunt.probe.values.readings import Reading, read
 
 
 class Activations:
@@ -25,7 +26,8 @@ class Activations:
             output = call(module, *args, **kwargs)
         finally:
             self.running.pop()
-        if self.measures and torch.is_grad_enabled() and not self._hooks.loop.in_backward:
+        recomputed = self._hooks.loop.machine.phase is LoopPhase.BACKWARD
+        if self.measures and torch.is_grad_enabled() and not recomputed:
             self._hooks.tell(self._measure, output)
         return output
 
@@ -37,4 +39,4 @@ class Activations:
     def _measure(self, output: Any) -> None:
         # Only what carries a gradient: masks are huge on purpose.
         tensors = [t.detach() for t in tensors_in(output) if t.requires_grad and t.dim()]
-        self._outputs.append(Reading(tensors[:4]))
+        self._outputs.append(read(tensors[:4]))

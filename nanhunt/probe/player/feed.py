@@ -9,7 +9,7 @@ from itertools import cycle, islice
 from nanhunt.errors import NanhuntError
 from nanhunt.model.frame import Frame, Hyperparameters, StoredFetch
 from nanhunt.model.messages import Segment
-from nanhunt.probe.loop.fetches import Fetch, Loader
+from nanhunt.probe.machine.fetches import Fetch, Loader
 from nanhunt.runs.track import Track
 
 FILLER = -1

@@ -10,8 +10,9 @@ from nanhunt.model.drift import Gauge, Quantity
 from nanhunt.model.trace import op_stem
 from nanhunt.probe import torch_api
 from nanhunt.probe.loop.hooks import Hooks
+from nanhunt.probe.machine.events import LoopPhase
 from nanhunt.probe.state.registry import parameters_of
-from nanhunt.probe.values.norms import is_plain
+from nanhunt.probe.values.tensors import is_plain
 
 _NORMS = ("native_layer_norm", "native_group_norm", "native_batch_norm", "fused_rms_norm")
 _TARGETED = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
@@ -31,7 +32,8 @@ class Gauging(torch_api.DispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch_api.is_distributed(types):
             return NotImplemented
-        if not (self._hooks.loop.in_backward or self._hooks.loop.stepping or self._hooks.fetching):
+        phase = self._hooks.loop.machine.phase
+        if phase not in (LoopPhase.BACKWARD, LoopPhase.UPDATE) and not self._hooks.fetching:
             self._hooks.tell(self._look_at, op_stem(torch_api.op_name(op)), args, kwargs or {})
         return op(*args, **kwargs or {})
 

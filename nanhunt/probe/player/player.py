@@ -7,6 +7,7 @@ loaders train, and uses up what the script has fetched ahead. Then it loads the 
 import traceback
 from collections import deque
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +17,23 @@ from torch.utils.data import DataLoader
 
 from nanhunt.errors import NanhuntError
 from nanhunt.model.codec import from_json
-from nanhunt.model.frame import Fingerprint, Frame, Tree
+from nanhunt.model.frame import Fingerprint, Frame, StoredFetch, Tree
 from nanhunt.model.messages import SHARED_FINGERPRINT, Reply, SavedState, Segment
 from nanhunt.model.recording import Ending
 from nanhunt.model.row import ReplayedRow, is_finite
 from nanhunt.model.terms import Phase
-from nanhunt.probe import frameworks, torch_api
+from nanhunt.probe import frameworks
 from nanhunt.probe.faults import fault_of
 from nanhunt.probe.guard.actions import GuardActions
 from nanhunt.probe.loop.batch import Batch
-from nanhunt.probe.loop.fetches import Fetch, Loader
 from nanhunt.probe.loop.hooks import Hooks
 from nanhunt.probe.loop.input_uses import InputUse
 from nanhunt.probe.loop.layer_index import LayerIndex
 from nanhunt.probe.loop.listener import Listener
+from nanhunt.probe.machine.fetches import Fetch, Loader
 from nanhunt.probe.options import ProbeOptions
 from nanhunt.probe.patching import wrap
+from nanhunt.probe.player import remaking
 from nanhunt.probe.player.activations import Activations
 from nanhunt.probe.player.channel import Channel, leave
 from nanhunt.probe.player.experiment import Experiment
@@ -44,7 +46,7 @@ from nanhunt.probe.state import snapshot
 from nanhunt.probe.tracing.origin_search import OriginSearch
 from nanhunt.probe.tracing.refetch import Refetcher
 from nanhunt.probe.values import packing
-from nanhunt.probe.values.norms import Fence
+from nanhunt.probe.values.tensors import Fence
 from nanhunt.runs.track import Track, read_frame
 from nanhunt.sandbox.python.files import release_space
 
@@ -74,11 +76,12 @@ class Player(Listener):
         self._refetchers: dict[int, Refetcher] = {}
         self._fetched: list[tuple[Fetch, Any]] = []
         self._saves: deque[str] = deque()
-        self._loop.fetches.recorded = track.process
+        loaders = zip_longest(track.process.loaders, track.process.lookaheads)
+        self._loop.machine.on_recall([(uses or [], ahead or 0) for uses, ahead in loaders])
         if options.endless:
             wrap(DataLoader, "__len__", _length_for_trainers)
 
-    def begins_unaided(self, first_pass: int, *, at_backward: bool) -> bool:
+    def wants_start(self, first_pass: int, *, at_backward: bool) -> bool:
         recorded = self._track.process.first_pass
         return recorded is not None and first_pass >= recorded
 
@@ -95,7 +98,7 @@ class Player(Listener):
         elif self._position is None and segment.restart and not launching:
             self._load(segment.restart)
             assert self._own_first is not None
-            loaders = self._loop.fetches.training
+            loaders = self._loop.machine.training_loaders
             due = self._played >= self._begins_at
             if self._feed.is_aligned(loaders) if self._own_first.fetches else due:
                 self._position = 0
@@ -129,12 +132,13 @@ class Player(Listener):
         if self._own_first is None:
             self._own_first = batch
             self._align(led_in=True)
-        waiting = [fetch for loader in self._loop.fetches.training for fetch in loader.held]
+        waiting = [fetch for loader in self._loop.machine.training_loaders for fetch in loader.held]
         self._fetched = [pair for pair in self._fetched if pair[0] in waiting]
         if self._position is None:
             return
         self._position += 1
-        row = ReplayedRow(**vars(batch.row(self._loop.non_finite_at_start)))
+        measured = batch.row(self._loop.non_finite_at_start, self._track.process.sampled_above)
+        row = ReplayedRow(**vars(measured))
         if self._gauging:
             self._gauging.__exit__(None, None, None)
             row.gauges, self._gauging = self._gauging.gauges(), None
@@ -170,7 +174,7 @@ class Player(Listener):
         if self._channel is not None:
             self._channel.send(Reply(ending=ending))
 
-    def saved(self, path: str, step: int | None) -> None:
+    def saved(self, path: str, step: int | None, content: Any) -> None:
         """Experiments may save thousands of checkpoints: empty the old copies in scratch."""
         if self._options.endless and path and path not in self._saves:
             self._saves.append(path)
@@ -182,8 +186,7 @@ class Player(Listener):
             return None
         if (fetch := self._feed.next_fetch(loader.number)) is None:
             return None
-        if fetch.recollate:
-            fetch.data = _collated(loader, fetch.recollate)
+        fetch.data = self._data_of(fetch, loader)
         self._loop.randomness.restore(fetch.after)
         return fetch, packing.unpack(fetch.data, self._experiment.adjust)
 
@@ -192,9 +195,7 @@ class Player(Listener):
             return value
         edited = self._feed.edited_data(fetch) if fetch.segment is None else None
         if edited:
-            indices = edited.recollate
-            data = _collated(loader, indices) if indices else edited.data
-            value = packing.unpack(data, self._experiment.adjust)
+            value = packing.unpack(self._data_of(edited, loader), self._experiment.adjust)
         elif fetch.segment is None and self._experiment.adjusts_data:
             value = packing.unpack(packing.pack(value), self._experiment.adjust)
         if self._origin_search:
@@ -209,7 +210,7 @@ class Player(Listener):
 
     def given(self, use: InputUse) -> Any:
         batch, substitutes = self._loop.batch, self._substitutes
-        passes = len(batch.given) if batch else 0
+        passes = len(batch.inputs) if batch else 0
         recorded = substitutes.find(use, self._frame(), passes)
         if recorded is None and passes:
             recorded = substitutes.find(use, self._next_frame(), 0)
@@ -263,6 +264,12 @@ class Player(Listener):
     def after_update(self, optimizer: Optimizer) -> None:
         self._actions.release()
         self._experiment.after_update()
+
+    def _data_of(self, fetch: StoredFetch, loader: Loader) -> Tree:
+        return remaking.data_of(fetch, self._iterator_of(loader), self._loop.randomness)
+
+    def _iterator_of(self, loader: Loader) -> Any:
+        return None if loader.iterator is None else self._loop.iterators.get(loader.iterator)
 
     def _frame(self) -> Frame | None:
         if self._position is None:
@@ -320,7 +327,7 @@ class Player(Listener):
         # The state of an update by hand is known after two of them.
         least = 2 - self._played if self._loop.registry.manual_optimizer else 0
         fetches = self._own_first.fetches
-        self._feed.align(self._loop.fetches.training, fetches, self._played, least)
+        self._feed.align(self._loop.machine.training_loaders, fetches, self._played, least)
         self._begins_at = self._played + self._feed.waste(self._played, max(least, not led_in))
 
     def _load(self, saved: SavedState) -> None:
@@ -355,13 +362,9 @@ class Player(Listener):
         self._origin_search.begin_batch(number)
         for fetch, value in self._fetched if starting else []:
             self._origin_search.arrive(value, fetch)
-        for position, loader in enumerate(loop.fetches.loaders):
-            if (iterator := loader.iterator()) is not None:
+        for position, loader in enumerate(loop.machine.loaders):
+            if (iterator := self._iterator_of(loader)) is not None:
                 self._refetchers[position] = Refetcher(iterator, loop.randomness, self._track)
-
-
-def _collated(loader: Loader, indices: list[int]) -> Tree:
-    return packing.pack(torch_api.loader_fetcher(loader.iterator())(indices))
 
 
 def _length_for_trainers(length: Any, loader: Any) -> int:

@@ -9,16 +9,16 @@ import torch
 
 from nanhunt.boot.import_hooks import after_import
 from nanhunt.probe.patching import wrap
-from nanhunt.probe.recorder import file_notes
+from nanhunt.probe.process import file_notes
 from nanhunt.runs import room
 
 _STEP_KEYS = ("global_step", "step", "iter_num", "iteration")
 
 
 def install(
-    saved: Callable[[str, int | None], object], make_room: Callable[[], bool] = bool
+    saved: Callable[[str, int | None, Any], object], make_room: Callable[[], bool] = bool
 ) -> None:
-    """Call `saved(path, step)` after each save. Try one that lacks room again, if some is made."""
+    """Call `saved(path, step, content)` after each save. Retry one that room can be made for."""
 
     def save(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         content = args[0] if args else kwargs.get("obj")
@@ -33,7 +33,7 @@ def install(
                 raise
             result = original(*args, **kwargs)
         steps = (content.get(key) for key in _STEP_KEYS if isinstance(content, Mapping))
-        saved(path, next((step for step in steps if type(step) is int), None))
+        saved(path, next((step for step in steps if type(step) is int), None), content)
         return result
 
     def load(original: Any, /, *args: Any, **kwargs: Any) -> Any:

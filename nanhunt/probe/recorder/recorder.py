@@ -8,31 +8,38 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from nanhunt.model.codec import to_json
-from nanhunt.model.recording import Ending, Process
+from nanhunt.model.frame import Tree
+from nanhunt.model.recording import LARGE_BATCH, Ending, Process
 from nanhunt.model.row import Row, is_finite
 from nanhunt.probe import ranks, torch_api
 from nanhunt.probe.faults import warn, warn_stopped
-from nanhunt.probe.loop.batch import Batch, StateReading, largest_output
+from nanhunt.probe.loop.batch import Batch
 from nanhunt.probe.loop.layer_index import LayerIndex
 from nanhunt.probe.loop.listener import Listener
 from nanhunt.probe.loop.loop import Loop
+from nanhunt.probe.machine.fetches import Fetch
 from nanhunt.probe.options import ProbeOptions
-from nanhunt.probe.process import conditions, determinism
-from nanhunt.probe.recorder import file_notes
-from nanhunt.probe.recorder.batch_files import BatchFiles, Pending, write_whole
+from nanhunt.probe.process import conditions, determinism, file_notes
+from nanhunt.probe.recorder.batch_files import BatchFiles, write_whole
 from nanhunt.probe.recorder.headroom import Headroom
+from nanhunt.probe.recorder.large_batches import LargeBatches, restore_omitted
 from nanhunt.probe.recorder.retention import AFTERMATH, Retention, Stored
-from nanhunt.probe.recorder.save_notes import SaveNotes
+from nanhunt.probe.recorder.save_notes import SaveNotes, holds_weights
 from nanhunt.probe.recorder.snapshots import EARLY_BATCHES, Snapshots
 from nanhunt.probe.recorder.step_counter import StepCounter
 from nanhunt.probe.recorder.trend_log import TrendLog
+from nanhunt.probe.recorder.worker_states import WorkerStates
 from nanhunt.probe.state import snapshot
-from nanhunt.probe.values.norms import Fence, is_accelerator
+from nanhunt.probe.state.reading import StateReading
+from nanhunt.probe.values import packing
+from nanhunt.probe.values.readings import largest_output
+from nanhunt.probe.values.tensors import Fence, is_accelerator
 from nanhunt.runs import frames
 from nanhunt.runs.jsonfiles import write_document
 from nanhunt.runs.log import line_of
@@ -65,7 +72,8 @@ class Recorder(Listener):
         self._largest_save = 0
         self._watch = Alarms()
         self._process = Process()
-        self._in_flight: deque[Pending] = deque()
+        self._in_flight: deque[tuple[Batch, Fence | None]] = deque()
+        self._lines: list[bytes] = []
         self._log = -1
         self._layers: LayerIndex | None = None
         self._snapshots = Snapshots(loop.registry, self._retention)
@@ -80,6 +88,14 @@ class Recorder(Listener):
         self._starts = 0
         self._pace = 0.0
         self._saves, self._trends = SaveNotes(), TrendLog()
+        self.worker_states = WorkerStates(options.claims)
+        self._large_batches = LargeBatches(self.worker_states, self._say)
+
+    def pack(self, value: Any, fetch: Fetch | None) -> Tree:
+        size = fetch.size if fetch else value.nbytes
+        if size <= LARGE_BATCH:
+            return packing.pack(value)
+        return self._large_batches.pack(value, size, fetch)
 
     def sees_no_update(self, passes: int) -> None:
         warn(
@@ -139,7 +155,7 @@ class Recorder(Listener):
     def closed(self, batch: Batch, *, last: bool) -> None:
         self._saves.flush(self.track.saves_file)
         self._pace = batch.seconds / (batch.number + 1)
-        self._in_flight.append(self._batches.prepare(batch, Fence(self._loop.devices)))
+        self._in_flight.append((batch, None if self._loop.on_cpu else Fence(self._loop.devices)))
         # The next batch shows whether the last of these fetches were made ahead, for it.
         undecided = batch.number == 0 and len(batch.fetches) > max(batch.backwards, 1)
         if last or not (undecided or self._can_wait(batch)):
@@ -156,9 +172,7 @@ class Recorder(Listener):
             return False
         norm = batch.gradient_norm if self._loop.on_cpu else 0.0
         calm = math.isfinite(norm) and not self._watch.is_suspicious(norm)
-        return (
-            calm and batch.seconds - self._in_flight[0].batch.seconds + self._pace < _LONGEST_WAIT
-        )
+        return calm and batch.seconds - self._in_flight[0][0].seconds + self._pace < _LONGEST_WAIT
 
     def exited(self, ending: Ending) -> None:
         if self._log >= 0:
@@ -187,12 +201,11 @@ class Recorder(Listener):
                 self._process.stopped = f"{type(error).__name__}: {error}"
                 self._describe()
 
-    def saved(self, path: str, step: int | None) -> None:
-        self._loop.look_for_update()
+    def saved(self, path: str, step: int | None, content: Any) -> None:
         batch = self._loop.batch
         if batch is None or not batch.announced:
             return
-        following = batch.number + bool(batch.stepped or batch.cleared)
+        following = batch.number + self._loop.machine.has_finished_turn
         if os.path.isfile(path):
             self._largest_save = max(self._largest_save, os.path.getsize(path))
             if self._headroom:
@@ -200,7 +213,8 @@ class Recorder(Listener):
             self._saves.saved(path, following, step)
             self._saves.flush(self.track.saves_file)
         file = self.track.fingerprint_file(following)
-        if not file.exists() and not self._watch.spoiled:
+        is_checkpoint = holds_weights(content, self._loop.registry.optimizers)
+        if is_checkpoint and not file.exists() and not self._watch.spoiled:
             data = frames.encode(to_json(snapshot.fingerprint(self._loop.registry)))
             if self._retention.admit(Stored("fingerprint", file, following, following, len(data))):
                 file.parent.mkdir(exist_ok=True)
@@ -255,7 +269,7 @@ class Recorder(Listener):
         loop.registry.note_frozen()
         self._process = replace(conditions.describe(loop), job=self._process.job)
         self._process.first_pass, self._process.frozen = (
-            loop.first_pass,
+            loop.machine.first_pass,
             loop.registry.frozen.hashes,
         )
         self._describe()
@@ -293,18 +307,21 @@ class Recorder(Listener):
                 "goes back no further than that."
             )
 
+    def _say(self, text: str) -> None:
+        if self._options.replayable and not ranks.rank():
+            warn(text)
+
     def _warn_of_budget(self) -> None:
-        if self._options.replayable and not self._warned_of_budget and not ranks.rank():
+        if not self._warned_of_budget:
             self._warned_of_budget = True
             state, batch = self._snapshots.size, self._batches.largest
             enough = math.ceil((4 * state + 16 * batch) / 2**30)
-            warn(
+            each = f" ({size(batch)} each)" if batch else ""
+            self._say(
                 f"the budget of {size(self._retention.budget)} cannot hold a snapshot "
-                f"({size(state)}) with the batches after it"
-                + f" ({size(batch)} each)"
-                * bool(batch)
-                + ", so a replay may have to start from batch 0 or from a checkpoint of yours. "
-                f"To change that, record with --budget {enough}GB."
+                f"({size(state)}) with the batches after it{each}, so a replay may have to start "
+                "from batch 0 or from a checkpoint of yours. To change that, record with "
+                f"--budget {enough}GB."
             )
 
     def _describe(self, *, only_if_changed: bool = False) -> None:
@@ -317,33 +334,50 @@ class Recorder(Listener):
         self._snapshots.take(number, path, gradients=self._stale_gradients)
 
     def _flush(self, keep: int) -> None:
+        """Write the batches whose figures have arrived, and wait for all but the last `keep`."""
         batches = []
-        while self._in_flight and (len(self._in_flight) > keep or self._in_flight[0].is_ready):
-            batches.append(self._in_flight.popleft().wait())
-        if batches and (len(batches) > 1 or _is_looked_at(batches[0])):
+        while self._in_flight:
+            batch, fence = self._in_flight[0]
+            if fence is not None:
+                if len(self._in_flight) <= keep and not fence.passed():
+                    break
+                fence.wait()
+            batches.append(self._in_flight.popleft()[0])
+        if any(map(_is_looked_at, batches)):
             self._describe(only_if_changed=True)
         # Each step for all of them in turn, while its code is in the processor's cache.
-        rows = [batch.row(self._loop.non_finite_at_start) for batch in batches]
-        lines = list(map(line_of, rows))
-        for batch, row, line in zip(batches, rows, lines, strict=True):
-            self._write(batch, row, line)
+        rows = [batch.row(self._loop.non_finite_at_start, LARGE_BATCH) for batch in batches]
+        for batch, row, line in zip(batches, rows, list(map(line_of, rows)), strict=True):
+            self._add(batch, row, line)
+        self._write()
 
-    def _write(self, batch: Batch, row: Row, line: bytes) -> None:
+    def _write(self) -> None:
+        lines, self._lines = self._lines, []
+        if self._layers and len(self._process.layers) < self._layers.size:
+            self._describe()
+        self._batches.flush()
+        write_whole(self._log, b"".join(lines))
+
+    def _add(self, batch: Batch, row: Row, line: bytes) -> None:
         watch = self._watch
         self._stale_gradients = "stale_gradients" in row.mistakes
         if watch.see(row):
+            self._write()
             end = os.fstat(self._log).st_size
             self._alarms = {each.batch: self._alarms.get(each.batch, end) for each in watch.alarms}
             self._retention.set_alarms([*self._alarms, *self._averted])
             self._describe()
+            if batch.number in self._alarms:
+                restore_omitted(batch.data)
+                Fence(self._loop.devices).wait()
         if watch.dead_for(batch.number) <= AFTERMATH:
-            self._batches.write(batch)
-            self._trends.note(batch, self.track.trends_file)
-        if self._layers and len(self._process.layers) < self._layers.size:
-            self._describe()
-        write_whole(self._log, line)
+            self._batches.add(batch)
+            if batch.state is not None:
+                self._trends.note(batch, self.track.trends_file)
+        self._lines.append(line)
         if self._options.stop_when_dead and watch.is_dead_beyond_doubt(row):
             self._process.cut_short = True
+            self._write()
             self._describe()
             sys.stdout.flush()
             os.killpg(0, signal.SIGKILL)
@@ -358,8 +392,8 @@ class Recorder(Listener):
             alarms=list(self._alarms.values()),
             thawed=sorted(loop.registry.frozen.thawed),
             first_step=self._counter.first if self._counter else None,
-            loaders=[list(loader.uses) for loader in loop.fetches.training],
-            lookaheads=[loader.counted_ahead for loader in loop.fetches.training],
+            loaders=[list(loader.uses) for loader in loop.machine.training_loaders],
+            lookaheads=[loader.counted_ahead for loader in loop.machine.training_loaders],
             layers=self._layers.layers if self._layers else [],
             unrepeatable=sorted({*self._process.unrepeatable, *determinism.unrepeatable}),
             compiled=torch_api.has_compiled(),
@@ -367,4 +401,5 @@ class Recorder(Listener):
 
 
 def _is_looked_at(batch: Batch) -> bool:
-    return batch.number < _SETTLED or batch.number % _SETTLED == 0
+    every = _SETTLED if batch.number < _ONE_BY_ONE else _SETTLED**2
+    return batch.number < _SETTLED or batch.number % every == 0

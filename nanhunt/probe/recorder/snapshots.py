@@ -5,13 +5,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from nanhunt.probe import ranks
-from nanhunt.probe.loop.batch import is_statistic
 from nanhunt.probe.recorder.retention import Retention, Stored
+from nanhunt.probe.state.reading import is_statistic
 from nanhunt.probe.state.registry import Registry
 from nanhunt.probe.state.snapshot import Snapshot
 
 # A state of up to this many bytes is cheap to measure and to snapshot.
 _SMALL_STATE = 2**23
+# Handling one more tensor costs about as much as handling this many bytes.
+_BYTES_A_TENSOR = 2**14
 EARLY_BATCHES = 64
 _STRIDE = 16
 _SHARE_OF_TIME = 0.01
@@ -24,6 +26,7 @@ class Snapshots:
         self._registry, self._retention = registry, retention
         # Of the latest snapshot; whether the whole state is small, with its frozen weights.
         self.size, self.small = 0, True
+        self._is_cheap = True
         self.latest, self._stride = 0, 2
         self._due = self.interval = 0.0
         self._writing: Future[None] | None = None
@@ -39,7 +42,7 @@ class Snapshots:
             due = True
         elif number % _STRIDE:
             due = False
-        elif self.size <= _SMALL_STATE:
+        elif self._is_cheap:
             due = number <= EARLY_BATCHES or number % (32 if number <= 256 else 128) == 0
         else:
             due = time.monotonic() >= self._due and (not self._writing or self._writing.done())
@@ -55,7 +58,9 @@ class Snapshots:
             self._in_mid_batch() if in_mid_batch else Snapshot(self._registry, gradients=gradients)
         )
         self.size, self.latest = snapshot.size, number
-        self.small = snapshot.size + self._registry.frozen.size <= _SMALL_STATE
+        effort = snapshot.size + _BYTES_A_TENSOR * len(snapshot.tensors)
+        self._is_cheap = effort <= _SMALL_STATE
+        self.small = effort + self._registry.frozen.size <= _SMALL_STATE
         if self._admit(Stored("snapshot", path, number, number, snapshot.size)):
             if snapshot.on_accelerator:
                 snapshot.start_copying()

@@ -11,8 +11,8 @@ import xxhash
 
 from nanhunt.errors import NanhuntError
 from nanhunt.probe import torch_api
-from nanhunt.probe.values.norms import is_plain
 from nanhunt.probe.values.packing import tensor_bytes
+from nanhunt.probe.values.tensors import is_plain
 
 _WORTH_LEAVING_OUT = 2**23
 # A replay copies up to this much at its start, in case the script changes it.

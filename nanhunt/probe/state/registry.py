@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -25,10 +25,18 @@ class StateTensor(NamedTuple):
     tensor: torch.Tensor
 
 
+class _Pinned(NamedTuple):
+    roots: list[nn.Module]
+    optimizers: list[Optimizer]
+    scalers: list[Any]
+
+
 class Registry:
     """Holds the script's objects weakly, so that it never changes when memory is freed."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_optimizers: Callable[[int, bool], None]) -> None:
+        """`on_optimizers` is told how many are alive, and whether the stand-in is among them."""
+        self._on_optimizers = on_optimizers
         self._ordinals = itertools.count()
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._optimizers: list[weakref.ref[Optimizer]] = []
@@ -37,7 +45,7 @@ class Registry:
         self._roots: list[weakref.ref[nn.Module]] = []
         self._owners: list[tuple[str, str, weakref.ref[nn.Module]]] = []
         self._names: dict[int, tuple[str, str, bool]] = {}
-        self._pinned: object = None
+        self._pinned: _Pinned | None = None
         self.optimizers_made = 0
         # It changes whenever the script makes a module or an optimizer.
         self.revision = 0
@@ -55,9 +63,8 @@ class Registry:
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if not any(known is optimizer for known in self.optimizers):
-            self._optimizers.append(weakref.ref(optimizer))
-            self.optimizers_made += 1
-            self.unpin()
+            self._optimizers.append(weakref.ref(optimizer, self._count_optimizers))
+            self._optimizers_changed()
 
     def set_manual_optimizer(self, optimizer: ManualOptimizer | None) -> None:
         if optimizer is self.manual_optimizer:
@@ -66,8 +73,8 @@ class Registry:
             each for each in self._optimizers if each() not in (self.manual_optimizer, None)
         ]
         self._optimizers += [weakref.ref(optimizer)] if optimizer else []
-        self.optimizers_made += 1
         self.manual_optimizer = optimizer
+        self._optimizers_changed()
 
     def add_scaler(self, scaler: Any) -> None:
         if not any(known is scaler for known in self.scalers):
@@ -76,7 +83,7 @@ class Registry:
     def pin(self) -> None:
         """Outlive the script's `main`, for the last batch's figures, unless they are replaced."""
         if self._pinned is None:
-            self._pinned = (self.roots, self.optimizers, self.scalers)
+            self._pinned = _Pinned(self.roots, self.optimizers, self.scalers)
 
     def unpin(self) -> None:
         self._pinned = None
@@ -84,7 +91,7 @@ class Registry:
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        return _alive(self._optimizers)
+        return self._pinned.optimizers if self._pinned else _alive(self._optimizers)
 
     @property
     def torch_optimizers(self) -> list[Optimizer]:
@@ -125,8 +132,10 @@ class Registry:
         while not isinstance(optimizer, Optimizer) or "optimizer" in vars(optimizer):
             if (optimizer := getattr(optimizer, "optimizer", None)) is None:
                 return -1
-        known = self.optimizers
-        return next((n for n, each in enumerate(known) if each is optimizer), -1)
+        for number, known in enumerate(self.optimizers):
+            if known is optimizer:
+                return number
+        return -1
 
     def trainers_of(self, parameters: list[torch.Tensor]) -> list[int]:
         """The numbers of the optimizers that hold any of them."""
@@ -199,6 +208,16 @@ class Registry:
                     held.append(StateTensor(f"copy/{name}/{position}", label, "copy", value))
         return held
 
+    def _optimizers_changed(self) -> None:
+        self.optimizers_made += 1
+        self.unpin()
+        self._count_optimizers()
+
+    def _count_optimizers(self, _dead: object = None) -> None:
+        self._optimizers = [each for each in self._optimizers if each() is not None]
+        self.revision += 1
+        self._on_optimizers(len(self._optimizers), self.manual_optimizer is not None)
+
     def _refresh(self) -> None:
         if not self._unlisted:
             return
@@ -208,14 +227,15 @@ class Registry:
         modules = dict(self._modules.items())
         children = {id(child) for module in modules.values() for child in module.children()}
         roots = {n: module for n, module in modules.items() if id(module) not in children}
-        weighty = [root for root in roots.values() if _any_parameter(root)]
-        self._roots = [weakref.ref(root) for root in weighty]
+        models = [root for root in roots.values() if _any_parameter(root)]
+        numbers = {id(root): number for number, root in enumerate(models, 1)}
+        self._roots = [weakref.ref(root) for root in models]
         self._owners, self._names = [], {}
         for ordinal, root in roots.items():
             inner = root.module if isinstance(root, _PARALLEL) else root
             title = type(_unwrapped(root)).__name__
-            if len(weighty) > 1 and any(root is other for other in weighty):
-                title += f"#{[id(other) for other in weighty].index(id(root)) + 1}"
+            if len(models) > 1 and id(root) in numbers:
+                title += f"#{numbers[id(root)]}"
             self._names[id(root)] = ("", title, _any_parameter(root))
             for path, module in inner.named_modules():
                 parts = [part for part in path.split(".") if not torch_api.is_wrapper_name(part)]
@@ -223,7 +243,7 @@ class Registry:
                 self._names.setdefault(id(module), (name, title, _any_parameter(module)))
                 if any(torch_api.own_tensors(module)):
                     prefix = f"{name}." if name else ""
-                    label = f"{title}.{prefix}" if len(weighty) > 1 else prefix
+                    label = f"{title}.{prefix}" if len(models) > 1 else prefix
                     self._owners.append((f"module{ordinal}/{prefix}", label, weakref.ref(module)))
 
 

@@ -21,6 +21,7 @@ class Randomness:
     def __init__(self) -> None:
         self._generators: dict[str, Any] = {}
         self._readers: dict[str, Callable[[], Tree]] = {}
+        self._latest: RngStates = {}
         self.adopt({"torch": torch.default_generator, "python": random, "numpy": np.random}, [])
 
     def adopt(self, generators: dict[str, Any], devices: Iterable[torch.device]) -> None:
@@ -31,7 +32,14 @@ class Randomness:
         self._readers |= {name: _reader(source) for name, source in added.items()}
 
     def capture(self) -> RngStates:
-        return {name: read() for name, read in self._readers.items()}
+        """The same object while nothing is drawn, and so is each generator's state in it."""
+        latest = self._latest
+        for name, read in self._readers.items():
+            state, known = read(), latest.get(name)
+            if state is not known and state != known:
+                latest = latest | {name: state}
+        self._latest = latest
+        return latest
 
     def restore(self, states: RngStates) -> None:
         for name, state in states.items():
@@ -57,18 +65,27 @@ def _reader(source: Any) -> Callable[[], Tree]:
     return _PythonTwister(source).read
 
 
+def _view(address: int, size: int) -> Any:
+    return (ctypes.c_char * size).from_address(address)
+
+
 class _NumPyTwister:
     """`get_state` is slow, so it is asked only when the generator's memory has changed."""
 
     def __init__(self, source: Any) -> None:
         self._source = source
+        # The view is valid for as long as the bit generator is held.
+        self._bits = self._view = None
         self._memory: bytes | None = None
         self._state: Tree = None
 
     def read(self) -> Tree:
-        bits, memory = np.random.get_bit_generator() if self._source is np.random else None, None
-        if isinstance(bits, np.random.MT19937):
-            memory = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
+        bits: Any = np.random.get_bit_generator() if self._source is np.random else None
+        if bits is not self._bits:
+            is_twister = isinstance(bits, np.random.MT19937)
+            self._view = _view(bits.ctypes.state_address, _TWISTER_BYTES) if is_twister else None
+            self._bits = bits
+        memory = None if self._view is None else self._view.raw
         # The second of a pair of normal draws leaves that memory as it is.
         if memory is None or memory != self._memory or self._state[3]:
             kind, key, *rest = self._source.get_state()
@@ -77,14 +94,18 @@ class _NumPyTwister:
 
 
 class _PythonTwister:
+    """`getstate` makes 625 objects, so it too is asked only when the memory has changed."""
+
     def __init__(self, source: Any) -> None:
-        self._source = source
+        # The module's functions are methods of one hidden generator.
+        self._source = source.getstate.__self__
+        header, size = object.__basicsize__, random.Random.__mro__[1].__basicsize__
+        self._view = _view(id(self._source) + header, size - header)
         self._seen: object = None
         self._state: Tree = None
 
     def read(self) -> Tree:
-        """The same object while nothing is drawn, so that a frame stores it once."""
-        if (seen := self._source.getstate()) != self._seen:
-            version, words, gauss = self._seen = seen
-            self._state = [version, array("I", words).tobytes(), gauss]
+        if (seen := (self._view.raw, self._source.gauss_next)) != self._seen:
+            version, words, gauss = self._source.getstate()
+            self._seen, self._state = seen, [version, array("I", words).tobytes(), gauss]
         return self._state

@@ -14,8 +14,8 @@ from nanhunt.atomic import replacing
 from nanhunt.model.frame import Fingerprint, TensorPrint, Tree
 from nanhunt.probe import torch_api
 from nanhunt.probe.state.registry import BY_HAND, Registry, StateTensor, parameters_of
-from nanhunt.probe.values.norms import Fence, is_accelerator, is_plain, to_host
 from nanhunt.probe.values.packing import dtype_name, pack, tensor_bytes, tensor_from, unpack
+from nanhunt.probe.values.tensors import Fence, is_accelerator, is_plain, to_host
 from nanhunt.runs import frames
 from nanhunt.runs.privacy import open_to_group
 

@@ -12,9 +12,11 @@ from nanhunt.model.terms import Phase
 from nanhunt.model.trace import OpCall, Origin, Trace
 from nanhunt.probe import torch_api
 from nanhunt.probe.faults import fault_of
-from nanhunt.probe.loop.batch import Batch, is_harm, largest_output
-from nanhunt.probe.loop.fetches import Fetch
+from nanhunt.probe.loop.batch import Batch
 from nanhunt.probe.loop.hooks import Hooks
+from nanhunt.probe.machine.events import LoopPhase
+from nanhunt.probe.machine.fetches import Fetch
+from nanhunt.probe.state.reading import is_harm
 from nanhunt.probe.tracing import describe
 from nanhunt.probe.tracing.blame import Blame, Taint
 from nanhunt.probe.tracing.entry import entry_of
@@ -22,11 +24,20 @@ from nanhunt.probe.tracing.graph import Place, Value, place_here
 from nanhunt.probe.tracing.refetch import Refetcher
 from nanhunt.probe.tracing.tracer import Tracer
 from nanhunt.probe.values.containers import data_tensors, tensors_in
-from nanhunt.probe.values.norms import Fence, is_plain, to_host
+from nanhunt.probe.values.readings import largest_output
+from nanhunt.probe.values.tensors import Fence, is_plain, to_host
 from nanhunt.runs.samples import batch_axis
 from nanhunt.timeline.endings import is_numerical
 
 _MOST_MATRICES = 512
+# The loop's other phases lie between batches.
+_PHASES = {
+    LoopPhase.READY: Phase.FORWARD,
+    LoopPhase.FORWARD: Phase.FORWARD,
+    LoopPhase.BACKWARD: Phase.BACKWARD,
+    LoopPhase.GRADIENTS: Phase.OPTIMIZER,
+    LoopPhase.UPDATE: Phase.OPTIMIZER,
+}
 
 
 class OriginSearch:
@@ -156,19 +167,10 @@ class OriginSearch:
         hooks.busy = was_busy
 
     def _place(self) -> Place:
-        loop, batch = self._loop, self._loop.batch
-        assert batch is not None
-        if loop.stepping and not loop.in_closure:
-            phase = Phase.OPTIMIZER
-        elif self._hooks.loop.in_backward:
-            phase = Phase.BACKWARD
-        elif batch.cleared or batch.is_at_rest:
-            phase = Phase.BETWEEN
-        else:
-            phase = Phase.OPTIMIZER if loop.gradients_ready else Phase.FORWARD
+        phase = _PHASES.get(self._loop.machine.phase, Phase.BETWEEN)
         if not self._modules:
             return place_here(phase)
-        module, registry = self._modules[-1], loop.registry
+        module, registry = self._modules[-1], self._loop.registry
         return place_here(phase, registry.name_of(module), registry.root_of(module))
 
 

@@ -12,13 +12,14 @@ import torch
 from nanhunt.model.frame import StoredFetch
 from nanhunt.model.terms import BirthKind, Phase
 from nanhunt.probe import torch_api, user_code
-from nanhunt.probe.loop.fetches import Fetch
+from nanhunt.probe.machine.fetches import Fetch
 from nanhunt.probe.state.rng import Randomness
 from nanhunt.probe.tracing.blame import Blame, Taint
 from nanhunt.probe.tracing.graph import place_here
 from nanhunt.probe.tracing.tracer import Tracer, is_birth
 from nanhunt.probe.values import packing
 from nanhunt.probe.values.containers import data_tensors
+from nanhunt.probe.values.hashing import hashes
 from nanhunt.runs.track import Track
 
 _MOST_SECONDS = 20
@@ -43,7 +44,7 @@ class Refetcher:
         deadline = time.monotonic() + _MOST_SECONDS
         self._rewind(fetch, batch)
         value, taint = _traced(lambda: self._fetch(fetch.indices))
-        if packing.hashes([packing.pack(value)]) == packing.hashes([fetch.data]):
+        if hashes([packing.pack(value)]) == hashes([fetch.data]):
             return (taint, True) if taint else None
         for _ in range(_MOST_TRIES):
             if taint or time.monotonic() > deadline:

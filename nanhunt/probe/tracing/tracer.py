@@ -13,7 +13,7 @@ from nanhunt.model.trace import op_stem
 from nanhunt.probe import torch_api, user_code
 from nanhunt.probe.tracing.graph import Place, Step, Value
 from nanhunt.probe.values.containers import tensors_in
-from nanhunt.probe.values.norms import is_plain, measurable
+from nanhunt.probe.values.tensors import is_plain, measurable
 
 _OVERWRITING = frozenset(["copy", "fill", "zero", "normal", "uniform", "bernoulli", "random"])
 _SHAPE_ONLY = ("_like", "new_")

@@ -32,17 +32,21 @@ def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
                 yield from tensors_in(item, depth + 1)
 
 
-def data_tensors(value: Any, depth: int = _DEEPEST) -> Iterator[torch.Tensor]:
+def data_tensors(value: Any, depth: int = _DEEPEST) -> list[torch.Tensor]:
     """The tensors of a batch of any make."""
     if isinstance(value, torch.Tensor):
-        yield value
-    elif depth and not isinstance(value, str | int | float):
+        return [value]
+    if not depth or isinstance(value, (str, int, float)):
+        return []
+    if not isinstance(value, (list, tuple)):
         if isinstance(value, Mapping):
-            value = list(value.values())
-        elif not isinstance(value, list | tuple):
-            value = list(fields_of(value).values()) if _is_holder(value) else []
-        for item in value:
-            yield from data_tensors(item, depth - 1)
+            value = value.values()
+        else:
+            value = fields_of(value).values() if _is_holder(value) else []
+    found = []
+    for item in value:
+        found += data_tensors(item, depth - 1)
+    return found
 
 
 def replace_tensors(

@@ -1,6 +1,5 @@
 """Batches as plain trees with byte leaves, and back. Nothing is pickled."""
 
-import json
 import sys
 import weakref
 from collections import UserDict
@@ -11,18 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch import nn
 
 from nanhunt.model.frame import Tree
 from nanhunt.probe.values.containers import fields_of
-from nanhunt.probe.values.norms import is_plain, to_host
-from nanhunt.runs.samples import leaves
+from nanhunt.probe.values.tensors import is_plain, to_host
 
 _DEEPEST = 12
 _NUMPY_DTYPES = (torch.float32, torch.int64, torch.bool)
-_CHEAP_TO_COPY = 2**16
-_LABEL_NAMES = ("label", "target")
+SMALL_TENSOR = 2**16
+# Gives the form in which a tensor above that size is kept.
+Large = Callable[[torch.Tensor], Tree] | None
 # Those of the batches seen so far. One that was made at run time is in no module.
 _classes: dict[tuple[str, str], type] = {}
 
@@ -43,7 +41,7 @@ class _Arriving:
 
 def tensor_bytes(tensor: torch.Tensor) -> bytes:
     """Not by way of its own `numpy()`, after which the script could no longer resize it."""
-    if tensor.is_cpu and tensor.dtype in _NUMPY_DTYPES and tensor.nbytes <= _CHEAP_TO_COPY:
+    if tensor.is_cpu and tensor.dtype in _NUMPY_DTYPES and tensor.nbytes <= SMALL_TENSOR:
         return tensor.clone().numpy(force=True).tobytes()
     plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     flat = plain.as_strided([plain.numel()], [1])
@@ -61,10 +59,10 @@ def dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def pack(value: Any, holders: tuple[Any, ...] = ()) -> Tree:
+def pack(value: Any, holders: tuple[Any, ...] = (), large: Large = None) -> Tree:
     """`holders`: the containers that it lies in, outermost first."""
     if isinstance(value, torch.Tensor):
-        return _pack_tensor(value)
+        return _pack_tensor(value, large)
     kind = type(value)
     if value is None or kind in (bool, int, float, str, bytes):
         return value
@@ -72,7 +70,7 @@ def pack(value: Any, holders: tuple[Any, ...] = ()) -> Tree:
         return {"opaque": kind.__name__}
     inside = (*holders, value)
     if kind is list:
-        return [pack(item, inside) for item in value]
+        return [pack(item, inside, large) for item in value]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         return {"array": value.tobytes(), "dtype": value.dtype.str, "shape": shape}
@@ -80,15 +78,15 @@ def pack(value: Any, holders: tuple[Any, ...] = ()) -> Tree:
         return reference
     tree = {"class": _class_name(kind)}
     if isinstance(value, tuple | list):
-        return tree | {"items": [pack(item, inside) for item in value]}
+        return tree | {"items": [pack(item, inside, large) for item in value]}
     if isinstance(value, UserDict):
         # Not its other attributes: a BatchEncoding keeps native tokenizer objects there.
         others = {k: v if isinstance(v, int | str) else None for k, v in vars(value).items()}
-        return tree | {"fields": _pairs(others | {"data": value.data}, inside)}
+        return tree | {"fields": _pairs(others | {"data": value.data}, inside, large)}
     if isinstance(value, dict):
-        return tree | {"pairs": _pairs(value, inside)}
+        return tree | {"pairs": _pairs(value, inside, large)}
     if (fields := fields_of(value)) and not (isroutine(value) or isinstance(value, nn.Module)):
-        return tree | {"fields": _pairs(fields, inside)}
+        return tree | {"fields": _pairs(fields, inside, large)}
     return {"opaque": kind.__name__}
 
 
@@ -111,9 +109,11 @@ def _class_name(kind: type) -> list[str]:
     return [kind.__module__, kind.__qualname__]
 
 
-def _pack_tensor(tensor: torch.Tensor) -> Tree:
+def _pack_tensor(tensor: torch.Tensor, large: Large) -> Tree:
     if not is_plain(tensor) or tensor.is_quantized or tensor.is_meta:
         return {"opaque": "tensor"}
+    if large and tensor.nbytes > SMALL_TENSOR and not tensor.is_complex():
+        return large(tensor)
     data = tensor_bytes(tensor) if tensor.is_cpu else _Arriving(tensor)
     tree = {"tensor": data, "dtype": dtype_name(tensor), "shape": list(tensor.shape)}
     if not tensor.is_cpu:
@@ -123,8 +123,8 @@ def _pack_tensor(tensor: torch.Tensor) -> Tree:
     return tree
 
 
-def _pairs(mapping: Mapping[Any, Any], holders: tuple[Any, ...]) -> Tree:
-    return [[pack(key, holders), pack(item, holders)] for key, item in mapping.items()]
+def _pairs(mapping: Mapping[Any, Any], holders: tuple[Any, ...], large: Large) -> Tree:
+    return [[pack(key, holders), pack(item, holders, large)] for key, item in mapping.items()]
 
 
 def unpack(
@@ -171,7 +171,7 @@ def _unpack_reference(tree: Tree, holders: tuple[Any, ...]) -> Any:
         return getattr(torch, tree["dtype_name"])
     if "holder" in tree and (holder := holders[-tree["holder"]]) is not None:
         return weakref.ref(holder) if tree["weak"] else holder
-    raise NotRebuildable(tree.get("opaque", "a list that holds itself"))
+    raise NotRebuildable(tree.get("opaque", "a tensor that was left out, or a list in itself"))
 
 
 def _set_field(whole: Any, name: str, item: Any) -> None:
@@ -190,21 +190,3 @@ def _loaded_class(module: str, name: str) -> Any:
     if not isinstance(found := _classes.get((module, name), found), type):
         raise NotRebuildable(name)
     return found
-
-
-def hashes(trees: list[Tree]) -> tuple[str | None, str | None]:
-    """Of the inputs and of the labels: the last of a sequence, or what is named like a label."""
-    digests: list[Any] = [None, None]
-    for tree in trees:
-        found = list(leaves(tree))
-        for position, (path, leaf) in enumerate(found):
-            name = path.rpartition(".")[2].lower()
-            last = 0 < position == len(found) - 1 and "." not in path
-            is_label = last or name == "y" or any(word in name for word in _LABEL_NAMES)
-            digests[is_label] = digests[is_label] or xxhash.xxh3_64()
-            data = leaf.get("tensor", leaf.get("array")) if isinstance(leaf, dict) else None
-            if data is None:
-                data = leaf if isinstance(leaf, bytes) else json.dumps(leaf).encode()
-            digests[is_label].update(bytes(data))
-    inputs, labels = (digest and digest.hexdigest() for digest in digests)
-    return inputs, labels

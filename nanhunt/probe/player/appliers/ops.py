@@ -14,7 +14,7 @@ from nanhunt.probe import torch_api, user_code
 from nanhunt.probe.player.appliers.base import Applier, Function
 from nanhunt.probe.player.appliers.suspension import Suspendable
 from nanhunt.probe.values.containers import tensors_in
-from nanhunt.probe.values.norms import is_plain
+from nanhunt.probe.values.tensors import is_plain
 
 
 class UsingSafeForm(Applier[SafeOp]):

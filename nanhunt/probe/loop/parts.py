@@ -1,0 +1,107 @@
+"""What the machine needs to know of each module and optimizer, worked out once."""
+
+import itertools
+import weakref
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from nanhunt.probe.machine.events import Callee, Step
+from nanhunt.probe.state.registry import Registry, parameters_of
+from nanhunt.probe.values.tensors import weight_sample
+
+_SAMPLE = 2**10
+# The weights are sampled after this share more of an optimizer's updates.
+_GROWTH = 1.25
+
+
+class Parts:
+    """Modules and optimizers that share a parameter belong to one part."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._of_parameter = WeakIdKeyDictionary()
+        self._numbers = itertools.count()
+        # These two hold until the script makes another module or optimizer.
+        self._revision = -1
+        self._callees: dict[int, Callee] = {}
+        self._trainers: dict[int, list[int]] = {}
+        self._journeys: weakref.WeakKeyDictionary[Optimizer, _Journey] = weakref.WeakKeyDictionary()
+        # By part: that of its latest optimizer.
+        self._latest: dict[int, _Journey] = {}
+
+    def callee(self, module: nn.Module) -> Callee:
+        if self._revision != self._registry.revision:
+            self._renew()
+        if (callee := self._callees.get(id(module))) is None:
+            has_weights = self._registry.has_parameters(module)
+            parameters = list(module.parameters()) if has_weights else []
+            part = self._part_of([each for each in parameters if each.requires_grad])
+            trainers = {n for each in parameters for n in self._trainers.get(id(each), ())}
+            callee = Callee(id(module), has_weights, part, tuple(sorted(trainers)))
+            # Until there is an optimizer, the script may still be freezing and thawing layers.
+            if self._trainers:
+                self._callees[id(module)] = callee
+        return callee
+
+    def step(self, number: int, optimizer: Optimizer) -> Step:
+        """Of an update that has just been made."""
+        journey = self.begin(optimizer)
+        journey.updates += 1
+        if journey.updates >= journey.due:
+            journey.note(optimizer)
+        afresh, journey.afresh = journey.afresh, False
+        return Step(number, journey.part, afresh)
+
+    def begin(self, optimizer: Optimizer) -> "_Journey":
+        """Before an update. Only an optimizer's first one takes any work."""
+        if (journey := self._journeys.get(optimizer)) is None:
+            part = self._part_of(parameters_of(optimizer))
+            journey = _Journey(next(self._numbers) if part is None else part, optimizer)
+            if (earlier := self._latest.get(journey.part)) is not None:
+                journey.follow(earlier)
+            self._journeys[optimizer] = self._latest[journey.part] = journey
+        return journey
+
+    def _renew(self) -> None:
+        self._revision, self._callees, self._trainers = self._registry.revision, {}, {}
+        for number, optimizer in enumerate(self._registry.optimizers):
+            for parameter in parameters_of(optimizer):
+                self._trainers.setdefault(id(parameter), []).append(number)
+
+    def _part_of(self, parameters: list[torch.Tensor]) -> int | None:
+        if not parameters:
+            return None
+        known = (self._of_parameter[each] for each in parameters if each in self._of_parameter)
+        if (part := next(known, None)) is None:
+            part = next(self._numbers)
+        for parameter in parameters:
+            self._of_parameter[parameter] = part
+        return int(part)
+
+
+class _Journey:
+    """Where one optimizer has taken its weights, by a small sample of them."""
+
+    def __init__(self, part: int, optimizer: Optimizer) -> None:
+        self.part, self.afresh = part, False
+        self.updates, self.due = 0, 4.0
+        self._start = weight_sample(parameters_of(optimizer), _SAMPLE)
+        self._later: torch.Tensor | None = None
+
+    def note(self, optimizer: Optimizer) -> None:
+        self.due = self.updates * _GROWTH
+        self._later = weight_sample(parameters_of(optimizer), _SAMPLE)
+
+    def follow(self, earlier: "_Journey") -> None:
+        """Weights that were reset lie at least as far from the trained ones as the first did."""
+        first, trained, now = earlier._start, earlier._later, self._start
+        if first is None or trained is None or now is None:
+            return
+        if not (first.shape == trained.shape == now.shape and trained.device == now.device):
+            return
+        travelled, jump = (trained - first).norm().item(), (trained - now).norm().item()
+        # Where the trained ones were lost, any finite ones are a new start.
+        self.afresh = bool(now.isfinite().all()) and not jump < travelled and jump != 0
