@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from nanhunt.model.row import Row
 from nanhunt.probe.values import packing
 from nanhunt.probe.values.hashing import hashes
-from nanhunt.probe.values.readings import largest_of, read, sizes_on_device
+from nanhunt.probe.values.readings import largest_in, largest_output, read, sizes_on_device
 from nanhunt.runs import frames
 from nanhunt.runs.samples import gather
 from nanhunt.timeline.alarms import Alarms
@@ -101,14 +101,17 @@ def test_norms_stay_right_where_their_squares_do_not_fit(tensor, scale):
 @given(tensors())
 def test_measuring_and_storing_leave_a_tensor_as_it_was_and_resizable(tensor):
     before = tensor.clone()
-    read([tensor]), largest_of([tensor]), packing.pack(tensor)
+    read([tensor]), largest_in([tensor]), packing.pack(tensor)
     assert torch.equal(tensor, before)
     assert tensor.untyped_storage().resizable()
 
 
 @pytest.mark.parametrize("value", [math.nan, -math.inf, -7.0])
-def test_the_largest_output_shows_nan_and_inf(value):
-    assert repr(largest_of([torch.tensor([1.0] * 99 + [value, 2.0])])) == repr(abs(value))
+@pytest.mark.parametrize("size", [99, 9999])
+def test_the_largest_output_shows_nan_and_inf(value, size):
+    assert repr(largest_output([largest_in(torch.tensor([1.0] * size + [value, 2.0]))])) == repr(
+        abs(value)
+    )
 
 
 def test_the_accelerators_way_of_measuring_agrees_with_the_cpus():

@@ -75,6 +75,10 @@ class Alarms:
         self.alarms = [alarm for alarm in before if level > alarm.loss_before]
         return self.alarms != before
 
+    @property
+    def highest_calm_norm(self) -> float:
+        return WIDEST_NOISE * self._usual
+
     def is_suspicious(self, norm: float) -> bool:
         return norm > WIDEST_NOISE * self._usual
 

@@ -83,7 +83,7 @@ class Guard:
     def _alarm(self, batch: Batch, number: int) -> str | None:
         Fence(self._loop.devices).wait()
         gradients = batch.gradients.get(number)
-        norm = gradients.norm if gradients else 0.0
+        norm = gradients.sizes[0] if gradients else 0.0
         topic = f"{batch.number}.{number}"
         norm = ranks.agreed_norm(norm, topic, sharded=self._loop.registry.sharded)
         self._lost_in_a_row[number] = 0 if math.isfinite(norm) else self._lost_in_a_row[number] + 1

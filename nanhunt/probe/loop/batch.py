@@ -12,7 +12,7 @@ from nanhunt.probe.loop.mistakes import Mistakes
 from nanhunt.probe.machine.fetches import Fetch
 from nanhunt.probe.state.reading import StateReading
 from nanhunt.probe.values.hashing import hashes
-from nanhunt.probe.values.readings import Reading, Sizes, largest_output, total
+from nanhunt.probe.values.readings import Largest, Reading, Sizes, largest_output, total
 from nanhunt.probe.values.tensors import to_host
 from nanhunt.runs.shards import is_clipped
 
@@ -28,6 +28,7 @@ class Gradients:
     parameters: list[torch.Tensor]
     reading: Reading
     scale: torch.Tensor | None
+    _sizes: Sizes | None = None
 
     def columns(self) -> tuple[list[float], list[float]]:
         """Each one's norm and largest magnitude, with the loss scale divided out."""
@@ -38,8 +39,11 @@ class Gradients:
         return [norm * factor for norm in norms], [peak * factor for peak in peaks]
 
     @property
-    def norm(self) -> float:
-        return total(self.columns()[0])[0]
+    def sizes(self) -> Sizes:
+        """Of them all."""
+        if self._sizes is None:
+            self._sizes = total(*self.columns())
+        return self._sizes
 
 
 @dataclass(slots=True)
@@ -77,8 +81,8 @@ class Batch:
     reported_norm: torch.Tensor | None = None
     clip: tuple[str, float] | None = None
     mistakes: Mistakes = field(default_factory=Mistakes)
-    outputs: list[Reading | float] = field(default_factory=list)
-    evaluations: list[Reading | float] = field(default_factory=list)
+    outputs: list[Largest] = field(default_factory=list)
+    evaluations: list[Largest] = field(default_factory=list)
     weights_before: torch.Tensor | None = None
     update: Reading | None = None
     state: StateReading | None = None
@@ -88,11 +92,6 @@ class Batch:
     rate_factor: float | None = None
     dropped: set[int] = field(default_factory=set)
     metrics: dict[str, Figure] = field(default_factory=dict)
-
-    def add_loss(self, loss: torch.Tensor) -> None:
-        if loss.numel() != 1:
-            loss = loss.detach().sum()
-        self.losses.append(loss.item().real if loss.is_cpu else to_host(loss))
 
     @property
     def loss(self) -> float | None:
@@ -117,15 +116,17 @@ class Batch:
         """Not those left on an idle optimizer's parameters, unless a NaN is why it is idle."""
         used = []
         for number, each in self.gradients.items():
-            if number in self.stepped or not self.stepped or not math.isfinite(each.norm):
+            if number in self.stepped or not self.stepped or not math.isfinite(each.sizes[0]):
                 used.append(each)
         return used
 
     def gradient_sizes(self) -> Sizes | None:
         """Once its figures have reached the host."""
+        if len(used := self.used_gradients()) == 1:
+            return used[0].sizes if used[0].parameters else None
         norms: list[float] = []
         peaks: list[float] = []
-        for each in self.used_gradients():
+        for each in used:
             own_norms, own_peaks = each.columns()
             norms += own_norms
             peaks += own_peaks
@@ -197,7 +198,7 @@ class Batch:
     def _add_rare_figures(self, row: Row, from_the_start: dict[str, str]) -> None:
         for number, (name, losses) in self.shares.items():
             gradients = self.gradients.get(number)
-            norm = None if gradients is None else gradients.norm
+            norm = None if gradients is None else gradients.sizes[0]
             row.optimizers[name] = Share(_sum_of(self.losses[losses]), norm)
         for name, value in self.metrics.items():
             row.metrics[name] = float(value)
@@ -210,6 +211,12 @@ class Batch:
         if self.update is not None:
             change, before = self.update.columns()[0]
             row.update_ratio = change / before if before else None
+
+
+def figure_of(loss: torch.Tensor) -> Figure:
+    if loss.numel() != 1:
+        loss = loss.detach().sum()
+    return loss.item().real if loss.is_cpu else to_host(loss)
 
 
 def _sum_of(losses: list[Figure]) -> float | None:

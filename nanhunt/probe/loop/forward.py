@@ -3,7 +3,6 @@
 import weakref
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from nanhunt.probe import call_sites, frameworks, torch_api
@@ -15,11 +14,11 @@ from nanhunt.probe.loop.op_mode import Op
 from nanhunt.probe.loop.updates import Updates
 from nanhunt.probe.machine.events import Purpose
 from nanhunt.probe.machine.fetches import Epoch, Fetch, Loader
-from nanhunt.probe.values.containers import data_tensors, tensors_in
-from nanhunt.probe.values.readings import Reading, largest_of
+from nanhunt.probe.values.containers import data_tensors
+from nanhunt.probe.values.readings import largest_in
 from nanhunt.probe.values.tensors import is_plain
 
-_MOST_OUTPUTS, _MOST_TENSORS = 256, 8
+_MOST_OUTPUTS = 256
 # A model that is called more often than this makes targets or rollouts, and is not being validated.
 _BETWEEN_VALIDATIONS = 4
 # The batches in which it is learned what else an update by hand writes.
@@ -47,27 +46,23 @@ class Forward:
         self._machine.on_fetch(loader)
         return loader
 
-    def after_fetch(self, loader: Loader, fetch: Fetch, value: Any) -> list[Any]:
-        """The value that the script is to get, in a list since it may be None."""
+    def after_fetch(self, loader: Loader, fetch: Fetch, value: Any) -> Any:
+        """The value that the script is to get."""
         loop = self._loop
         if loop.listener.steers:
             value = loop.listener.fetched(loader, fetch, value)
         if fetch.segment is None:
-            fetch.after = after = loop.randomness.capture()
-            if fetch.before is after:
-                fetch.before = {}
-            elif fetch.before:
-                fetch.before = {k: v for k, v in fetch.before.items() if v != after.get(k)}
-        storages = []
+            fetch.note_states(loop.randomness.capture())
+        storages, size = [], 0
         for tensor in data_tensors(value):
             if is_plain(tensor):
                 storages.append(torch_api.storage_key(tensor))
-                fetch.size += tensor.nbytes
-        fetch.storages = frozenset(storages)
+                size += tensor.nbytes
+        fetch.storages, fetch.size = frozenset(storages), size
         if fetch.data is None and not fetch.end:
             fetch.data = loop.listener.pack(value, fetch)
         self._machine.on_fetched(loader, fetch)
-        return [value]
+        return value
 
     def before_call(self, module: nn.Module, arguments: Arguments) -> Call:
         loop, machine = self._loop, self._machine
@@ -96,7 +91,7 @@ class Forward:
             self._loop.inputs.call_returned(output, call.ancestry)
         if call.purpose is Purpose.TRAINING:
             if call.has_weights and len(batch.outputs) < _MOST_OUTPUTS:
-                batch.outputs.append(_largest_in(output))
+                batch.outputs.append(largest_in(output))
             return
         if self._machine.has_finished_turn:
             self._loop.note_lead_in()
@@ -130,11 +125,5 @@ class Forward:
             batch.validated = batch.number - self._last_evaluation >= _BETWEEN_VALIDATIONS
             self._last_evaluation = batch.number
         if len(batch.evaluations) < _MOST_OUTPUTS:
-            batch.evaluations.append(_largest_in(output))
+            batch.evaluations.append(largest_in(output))
             self._loop.listener.evaluated(output)
-
-
-def _largest_in(output: Any) -> Reading | float:
-    if isinstance(output, torch.Tensor):
-        return largest_of([output])
-    return largest_of(list(tensors_in(output))[:_MOST_TENSORS])

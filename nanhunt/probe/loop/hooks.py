@@ -1,6 +1,7 @@
 """The patches on torch that tell the loop what the script is doing."""
 
 import functools
+import inspect
 import os
 import sys
 import threading
@@ -25,6 +26,7 @@ from nanhunt.probe.loop.forward import Forward
 from nanhunt.probe.loop.loop import Loop
 from nanhunt.probe.loop.op_mode import OpMode
 from nanhunt.probe.loop.open_steps import OpenSteps
+from nanhunt.probe.loop.steady import Steady
 from nanhunt.probe.loop.updates import Updates
 from nanhunt.probe.patching import put, undoing, wrap
 from nanhunt.probe.torch_api import is_transforming, is_under_study, set_compiler, set_grad_enabled
@@ -39,6 +41,7 @@ class Hooks:
         self.loop = loop
         self.updates = Updates(loop)
         self.forward = Forward(loop, self.updates)
+        self.steady = Steady(loop, self._may_act)
         self.active = True
         # True while the probe itself works, so that its ops are not taken for the script's.
         self.busy = False
@@ -72,14 +75,15 @@ class Hooks:
             torch_api.hide_from_compiler(caller, callees_too=False)
         undoing.append(register_optimizer_step_pre_hook(self._before_step).remove)
         undoing.append(register_optimizer_step_post_hook(self._after_step).remove)
-        for method in (Hooks.tell, Hooks._before_step, Hooks._after_step, Hooks.end_step):
+        methods: list[Any] = [Hooks.tell, Hooks._before_step, Hooks._after_step, Hooks.end_step]
+        for method in [*methods, *filter(inspect.isfunction, vars(Steady).values())]:
             torch_api.hide_from_compiler(method, callees_too=True)
         # This cannot be undone, so it must not keep the script's model alive.
         stop = weakref.WeakMethod(self.stop)
         os.register_at_fork(after_in_child=lambda: (method := stop()) and method())
 
     def stop(self) -> None:
-        self.active, self.around_module = False, None
+        self.active, self.around_module, self.steady.on = False, None, False
 
     def finish(self, ending: Ending) -> None:
         if ending.error:
@@ -102,6 +106,8 @@ class Hooks:
         grad_enabled = loop.grad_enabled = torch.is_grad_enabled()
         set_grad_enabled(False)
         try:
+            if self.steady.on:
+                self.steady.catch_up()
             if self._steps and (failed := self._steps.take_failed()):
                 self.updates.after_step(failed, False)
             return event(*args)
@@ -131,7 +137,7 @@ class Hooks:
             # That drops those that have failed. An optimizer may also wrap another.
             self.tell(bool)
         outermost = not self._steps
-        if outermost:
+        if outermost and not self.steady.before_step(optimizer, callable(closure)):
             self.tell(self.updates.before_step, optimizer, callable(closure))
         self._steps.begin(optimizer, sys._getframe(callers))
         if self.ops.in_use:
@@ -139,8 +145,13 @@ class Hooks:
         return outermost
 
     def end_step(self, optimizer: Optimizer, *, updated: bool) -> None:
-        if self.active and self._steps.end():
+        if self.active and self._steps.end() and not self.steady.after_step(optimizer, updated):
             self.tell(self.updates.after_step, optimizer, updated)
+
+    def _may_act(self) -> bool:
+        """Whether the fast path may. It does without the rest of what `tell` sets up."""
+        is_own = get_ident() == self.thread and not self.busy
+        return is_own and (self.loop.on_cpu or not _is_capturing())
 
     def _is_autograd(self) -> bool:
         """It has a thread for each device, and the script's own waits for it."""
@@ -164,6 +175,9 @@ class Hooks:
 
     def _module_made(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> None:
         original(module, *args, **kwargs)
+        if self.steady.on:
+            # The queue needs the optimizer, which a new module may set free.
+            self.tell(bool)
         if self.active and not self.busy:
             self.loop.registry.add_module(module)
 
@@ -196,7 +210,8 @@ class Hooks:
             return self.around_module(original, module, args, kwargs)
         self.depth += 1
         try:
-            if call := self.tell(self.forward.before_call, module, (args, kwargs)):
+            call = self.steady.before_call(module, arguments := (args, kwargs))
+            if call is None and (call := self.tell(self.forward.before_call, module, arguments)):
                 args, kwargs = call.arguments
             if self.around_module is None:
                 output = original(module, *args, **kwargs)
@@ -204,7 +219,7 @@ class Hooks:
                 output = self.around_module(original, module, args, kwargs)
         finally:
             self.depth -= 1
-        if call:
+        if call and not self.steady.after_call(call, output):
             self.tell(self.forward.after_call, call, output)
         return output
 
@@ -228,14 +243,16 @@ class Hooks:
         else:
             is_weighted = (args[0] if args else kwargs.get("grad_tensors")) is not None
             self._run_backward(loss, is_weighted, original, (tensors, *args), kwargs)
-            self.tell(self.updates.after_backward)
+            if not self.steady.after_backward():
+                self.tell(self.updates.after_backward)
 
     def _run_backward(
         self, loss: torch.Tensor, is_weighted: bool, run: Any, args: Any, kwargs: Any
     ) -> Any:
         self.depth += 1
         try:
-            self.tell(self.updates.before_backward, loss, is_weighted)
+            if not self.steady.before_backward(loss):
+                self.tell(self.updates.before_backward, loss, is_weighted)
             self._in_backward = True
             return run(*args, **kwargs)
         except BaseException:
@@ -259,7 +276,7 @@ class Hooks:
         return original(outputs, *args, **kwargs)
 
     def _zero_grad(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not self.depth:
+        if not (self.depth or self.steady.zeroed()):
             self.tell(self.updates.zeroed)
         return self._unwatched(original, args, kwargs)
 
@@ -282,13 +299,15 @@ class Hooks:
     def _clip_norm(
         self, original: Any, parameters: Any, max_norm: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        self.tell(self.updates.clipping, "norm", max_norm)
+        if not self.steady.clipping("norm", max_norm):
+            self.tell(self.updates.clipping, "norm", max_norm)
         return self._unwatched(original, (parameters, max_norm, *args), kwargs)
 
     def _clip_value(
         self, original: Any, parameters: Any, clip_value: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        self.tell(self.updates.clipping, "value", clip_value)
+        if not self.steady.clipping("value", clip_value):
+            self.tell(self.updates.clipping, "value", clip_value)
         return self._unwatched(original, (parameters, clip_value, *args), kwargs)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:

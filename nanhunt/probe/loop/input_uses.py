@@ -72,7 +72,7 @@ class InputUses:
         self._uses: Counter[str] = Counter()
         # By the position of their bit.
         self._kept: dict[int, tuple[str, Role, Any]] = {}
-        self._count = 0
+        self._count = self._crowded_at = 0
         self._data: dict[int, _Datum] = {}
         self._numbers: dict[str, int] = {}
         self._varying: set[str] = set()
@@ -136,7 +136,9 @@ class InputUses:
 
     def _make_room(self) -> bool:
         """A long computation ahead of the batch, such as of advantages, must not crowd it out."""
-        if self._is_full() and self._count < _MOST_EVER:
+        # Making room takes a walk over them all, so it waits until that can free some.
+        if self._is_full() and self._count < _MOST_EVER and self._count > self._crowded_at:
+            self._crowded_at = self._count
             for n in list(self._kept)[: len(self._kept) // 2]:
                 if not self._needed >> n & 1:
                     del self._kept[n]

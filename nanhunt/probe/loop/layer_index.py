@@ -1,7 +1,9 @@
 """Numbers the trained parameters, for the table of each one's gradient."""
 
 import math
-from array import array
+import struct
+from collections.abc import Callable
+from operator import itemgetter
 
 from nanhunt.probe.loop.batch import Batch
 from nanhunt.probe.state.registry import Registry
@@ -19,7 +21,7 @@ class LayerIndex:
         self._by_id: dict[int, int | None] = {}
         # The parameters that last had gradients, and which of their figures each cell takes.
         self._ids: list[int] | None = None
-        self._order: list[int] = []
+        self._cells: Callable[[list[float]], tuple[float, ...]] = tuple
         self._survey()
 
     @property
@@ -42,18 +44,21 @@ class LayerIndex:
             peaks += own_peaks
         if ids != self._ids or self._optimizers != self._registry.optimizers_made:
             self._learn(ids)
-        figures = [*norms, *peaks, -1.0]
-        if not max(figures) <= _LARGEST:
-            figures = [_LARGEST if _LARGEST < each < math.inf else each for each in figures]
-        return array("f", map(figures.__getitem__, self._order)).tobytes()
+        cells = self._cells([*norms, *peaks, -1.0])
+        try:
+            return struct.pack(f"<{len(cells)}f", *cells)
+        except OverflowError:
+            bounded = (_LARGEST if _LARGEST < cell < math.inf else cell for cell in cells)
+            return struct.pack(f"<{len(cells)}f", *bounded)
 
     def _learn(self, ids: list[int]) -> None:
         if self._optimizers != self._registry.optimizers_made or not self._by_id.keys() >= set(ids):
             self._survey()
-        self._ids, self._order = ids, [-1] * (2 * self.size)
+        self._ids, order = ids, [-1] * (2 * self.size)
         for position, key in enumerate(ids):
             if (place := self._by_id.setdefault(key, None)) is not None:
-                self._order[2 * place : 2 * place + 2] = position, len(ids) + position
+                order[2 * place : 2 * place + 2] = position, len(ids) + position
+        self._cells = itemgetter(*order) if order else lambda _: ()
 
     def _survey(self) -> None:
         self._optimizers = self._registry.optimizers_made

@@ -1,6 +1,6 @@
 """What the loop tells the recorder or the player."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -13,6 +13,16 @@ from nanhunt.probe.machine.fetches import Fetch, Loader
 from nanhunt.probe.values import packing
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Stretch(NamedTuple):
+    """Batches of which a listener needs to hear only that they opened and closed, and that late."""
+
+    # How many may follow the open one, and within how long.
+    batches: int
+    seconds: float
+    # A gradient norm from this one up ends it.
+    highest_norm: float
 
 
 class Listener:
@@ -32,6 +42,10 @@ class Listener:
 
     def closed(self, batch: Batch, *, last: bool) -> None:
         raise NotImplementedError
+
+    def quiet_stretch(self, batch: Batch) -> Stretch | None:
+        """The one that begins with this batch, which has just opened."""
+        return None
 
     def failed(self, error: Exception) -> None:
         raise NotImplementedError

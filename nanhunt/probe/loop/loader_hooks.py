@@ -11,7 +11,7 @@ from nanhunt.model.frame import EpochPlace
 from nanhunt.probe import torch_api
 from nanhunt.probe.loop.dataset_indices import plain_indices, sources_of
 from nanhunt.probe.loop.hooks import Hooks
-from nanhunt.probe.machine.fetches import Fetch
+from nanhunt.probe.machine.fetches import Fetch, Loader
 from nanhunt.probe.patching import wrap
 
 _ATTRIBUTE = "_nanhunt"
@@ -40,28 +40,37 @@ class LoaderHooks:
 
     def _next(self, original: Any, iterator: Any) -> Any:
         hooks, iteration, loader = self._hooks, _iteration_of(iterator), None
+        steady, listener = hooks.steady, hooks.loop.listener
         fetch = Fetch.new(EpochPlace(*torch_api.loader_workers(iterator), iteration.position))
         if not hooks.depth and torch.is_grad_enabled():
-            loader = hooks.tell(hooks.forward.before_fetch, iterator, iteration.number)
-        listener = hooks.loop.listener
+            loader = steady.before_fetch(iteration.number)
+            loader = loader or hooks.tell(hooks.forward.before_fetch, iterator, iteration.number)
         if loader and listener.steers and (supplied := hooks.tell(listener.supply, loader)):
             fetch, value = supplied
         else:
             if loader and not fetch.place.workers:
                 iteration.fetch, fetch.before = fetch, {}
             value = self._fetch(original, iterator, iteration, fetch)
-        if loader and (told := hooks.tell(hooks.forward.after_fetch, loader, fetch, value)):
-            (value,) = told
+        if loader and not steady.after_fetch(fetch, value):
+            (value,) = hooks.tell(self._fetched, loader, fetch, value) or [value]
         if fetch.end:
             raise StopIteration
         return value
 
+    def _fetched(self, loader: Loader, fetch: Fetch, value: Any) -> list[Any]:
+        """The value that the script is to get, in a list since it may be None."""
+        value = self._hooks.forward.after_fetch(loader, fetch, value)
+        self._hooks.steady.offer(loader, fetch)
+        return [value]
+
     def _next_index(self, original: Any, iterator: Any) -> Any:
-        indices, iteration = original(iterator), _iteration_of(iterator)
+        hooks, indices, iteration = self._hooks, original(iterator), _iteration_of(iterator)
         iteration.indices.append(indices)
-        if iteration.fetch is not None:
-            # Only now, since the sampler may have drawn as well.
-            iteration.fetch.before = self._hooks.tell(self._hooks.loop.randomness.capture)
+        # Only now, since the sampler may have drawn as well.
+        if iteration.fetch is not None and not hooks.steady.on:
+            iteration.fetch.before = hooks.tell(hooks.loop.randomness.capture)
+        elif iteration.fetch is not None:
+            iteration.fetch.before = hooks.steady.states_before_fetch()
         return indices
 
     def _fetch(self, original: Any, iterator: Any, iteration: _Iteration, fetch: Fetch) -> Any:

@@ -21,6 +21,7 @@ from nanhunt.probe.loop.optimizer_names import OptimizerNames
 from nanhunt.probe.loop.parts import Parts
 from nanhunt.probe.machine.events import LoopPhase, Turn
 from nanhunt.probe.machine.machine import LoopMachine
+from nanhunt.probe.machine.sites import Site
 from nanhunt.probe.state import variables
 from nanhunt.probe.state.existing_objects import ExistingObjects
 from nanhunt.probe.state.reading import StateReading
@@ -34,7 +35,7 @@ _BEFORE_GRADIENTS = (LoopPhase.READY, LoopPhase.FORWARD)
 class Loop:
     def __init__(self) -> None:
         self.listener = Listener()
-        self.machine = LoopMachine(self, call_sites.here)
+        self.machine = LoopMachine(self, lambda: self.site or call_sites.here())
         self.registry = Registry(self.machine.on_optimizers)
         self.randomness = Randomness()
         self.instruments = Instruments(self.registry)
@@ -59,6 +60,11 @@ class Loop:
         self.engine: str | None = None
         # Whether a library keeps the gradients from the optimizer until it steps.
         self.hides_gradients = False
+        # While the fast path tells of a queued event: where and when that happened.
+        self.site: Site | None = None
+        self.time: float | None = None
+        # The backward passes that the fast path has queued.
+        self.passes_queued = 0
         self._early_metrics: dict[str, Figure] = {}
         self._began = 0.0
         self._lead_in: RngStates | None = None
@@ -86,7 +92,7 @@ class Loop:
     def closed(self, turn: Turn) -> None:
         batch = self.batch
         assert batch is not None
-        batch.seconds = time.monotonic() - self._began
+        batch.seconds = (self.time or time.monotonic()) - self._began
         batch.fetches, batch.model, batch.partial = turn.fetches, turn.model, turn.partial
         if turn.last and self.machine.phase in _BEFORE_GRADIENTS:
             self.inputs.pass_ended(batch)

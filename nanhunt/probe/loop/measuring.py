@@ -36,26 +36,30 @@ class Instruments:
         if batch.thorough:
             batch.weights_before = weight_sample(self._registry.trained)
 
-    def before_first_backward(self, batch: Batch) -> None:
+    def left_gradient(self) -> torch.Tensor | None:
+        """One that an earlier batch has left."""
         witness = None if self._witness is None else self._witness()
-        if witness is None or witness.grad is None or not witness.requires_grad:
-            return
-        if len(self._registry.optimizers) == 1:
-            batch.mistakes.carried = self._single.read([witness.grad], largest=False)
+        return witness.grad if witness is not None and witness.requires_grad else None
+
+    def before_first_backward(self, batch: Batch) -> None:
+        if (left := self.left_gradient()) is not None and len(self._registry.optimizers) == 1:
+            batch.mistakes.carried = self._single.read([left], largest=False)
 
     def after_backward(self, batch: Batch, returned: dict[int, torch.Tensor] | None) -> None:
         """`returned`: by the id of its parameter, what `torch.autograd.grad` gave the script."""
         for number, optimizer in enumerate(self._registry.optimizers):
             if number not in batch.stepped:
-                self.read_gradients(batch, number, optimizer, returned)
+                batch.gradients[number] = self.gradients_of(
+                    number, optimizer, batch.scale, returned
+                )
 
-    def read_gradients(
+    def gradients_of(
         self,
-        batch: Batch,
         number: int,
         optimizer: Optimizer,
+        scale: torch.Tensor | None,
         returned: dict[int, torch.Tensor] | None = None,
-    ) -> None:
+    ) -> Gradients:
         parameters: list[torch.Tensor] = []
         for group in optimizer.param_groups:
             parameters += group["params"]
@@ -70,9 +74,9 @@ class Instruments:
         reading = self._gradients[number].read(gradients)
         if self._registry.sharded:
             reading.copies = self._registry.copies_of(gradients)
-        batch.gradients[number] = Gradients(parameters, reading, batch.scale)
         if parameters:
             self._witness = weakref.ref(parameters[-1])
+        return Gradients(parameters, reading, scale)
 
     def before_use(self, batch: Batch) -> None:
         """The script is about to unscale, clip or apply the gradients of several mean losses."""

@@ -12,9 +12,9 @@ from nanhunt.probe.machine.events import Callee, Step
 from nanhunt.probe.state.registry import Registry, parameters_of
 from nanhunt.probe.values.tensors import weight_sample
 
-_SAMPLE = 2**10
-# The weights are sampled after this share more of an optimizer's updates.
-_GROWTH = 1.25
+_SAMPLE, _SAMPLED_TENSORS = 2**10, 8
+# The weights are sampled after so many turns, and then whenever those have grown by this factor.
+_FEWEST_TURNS, _GROWTH = 3, 1.25
 
 
 class Parts:
@@ -46,12 +46,11 @@ class Parts:
                 self._callees[id(module)] = callee
         return callee
 
-    def step(self, number: int, optimizer: Optimizer) -> Step:
+    def step(self, number: int, optimizer: Optimizer, turn: int) -> Step:
         """Of an update that has just been made."""
         journey = self.begin(optimizer)
-        journey.updates += 1
-        if journey.updates >= journey.due:
-            journey.note(optimizer)
+        if turn >= journey.due:
+            journey.note(optimizer, turn)
         afresh, journey.afresh = journey.afresh, False
         return Step(number, journey.part, afresh)
 
@@ -87,13 +86,18 @@ class _Journey:
 
     def __init__(self, part: int, optimizer: Optimizer) -> None:
         self.part, self.afresh = part, False
-        self.updates, self.due = 0, 4.0
-        self._start = weight_sample(parameters_of(optimizer), _SAMPLE)
+        # The turn of its first update, and the one at which the next sample is due.
+        self._first: int | None = None
+        self.due = 0.0
+        self._start = _sample_of(optimizer)
         self._later: torch.Tensor | None = None
 
-    def note(self, optimizer: Optimizer) -> None:
-        self.due = self.updates * _GROWTH
-        self._later = weight_sample(parameters_of(optimizer), _SAMPLE)
+    def note(self, optimizer: Optimizer, turn: int) -> None:
+        if self._first is None:
+            self._first, self.due = turn, turn + _FEWEST_TURNS
+        else:
+            self.due = self._first + (turn - self._first) * _GROWTH
+            self._later = _sample_of(optimizer)
 
     def follow(self, earlier: "_Journey") -> None:
         """Weights that were reset lie at least as far from the trained ones as the first did."""
@@ -105,3 +109,8 @@ class _Journey:
         travelled, jump = (trained - first).norm().item(), (trained - now).norm().item()
         # Where the trained ones were lost, any finite ones are a new start.
         self.afresh = bool(now.isfinite().all()) and not jump < travelled and jump != 0
+
+
+def _sample_of(optimizer: Optimizer) -> torch.Tensor | None:
+    parameters = parameters_of(optimizer)
+    return weight_sample(parameters[:: len(parameters) // _SAMPLED_TENSORS | 1], _SAMPLE)

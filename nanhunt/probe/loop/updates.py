@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from nanhunt.probe import frameworks, torch_api
-from nanhunt.probe.loop.batch import Batch
+from nanhunt.probe.loop.batch import Batch, figure_of
 from nanhunt.probe.loop.loop import Loop
 from nanhunt.probe.loop.measuring import group_settings
 from nanhunt.probe.machine.events import LoopPhase
@@ -68,7 +68,7 @@ class Updates:
         repeated = self._in_closure and batch.backwards and self._zeroed
         # All but a pipeline's last stage start backward from activations.
         if not repeated and not (loop.engine and loss.numel() > 1):
-            batch.add_loss(loss)
+            batch.losses.append(figure_of(loss))
             batch.mistakes.means += not is_weighted and torch_api.is_mean(loss.grad_fn)
         self._zeroed = False
         loop.listener.before_backward(batch, loss)
@@ -146,7 +146,8 @@ class Updates:
         batch = self._use_gradients()
         if batch is not None and number >= 0 and self._machine.phase is LoopPhase.BACKWARD:
             # Its gradients will be gone by the end of the pass.
-            loop.instruments.read_gradients(batch, number, registry.optimizers[number])
+            stepping = registry.optimizers[number]
+            batch.gradients[number] = loop.instruments.gradients_of(number, stepping, batch.scale)
         self._machine.on_step(number, False)
         self._before_update(batch, number, optimizer)
 
@@ -216,7 +217,7 @@ class Updates:
             (loss, batch.scale), self._scaled = self._scaled, None
             losses = [loss]
         for loss in losses:
-            batch.add_loss(loss)
+            batch.losses.append(figure_of(loss))
         self.after_backward()
 
     def _begin_gradients(self, loss: torch.Tensor | None) -> Batch:
@@ -259,5 +260,5 @@ class Updates:
         batch.updated |= updated
         if len(optimizers) > 1:
             batch.add_share(number, loop.names.of(optimizer))
-        self._machine.on_stepped(loop.parts.step(number, optimizer))
+        self._machine.on_stepped(loop.parts.step(number, optimizer, batch.number))
         loop.listener.after_update(optimizer)

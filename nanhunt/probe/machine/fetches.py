@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nanhunt.model.frame import EpochPlace, StoredFetch, Tree
+from nanhunt.model.frame import EpochPlace, RngStates, StoredFetch, Tree
 
 _MOST_WAITING, _MOST_WAITING_BYTES = 4096, 2**29
 
@@ -22,6 +22,12 @@ class Fetch(StoredFetch):
     @classmethod
     def new(cls, place: EpochPlace, data: Tree = None, segment: int | None = None) -> "Fetch":
         return cls(-1, False, data, None, None, {}, place, segment=segment)
+
+    def note_states(self, after: RngStates) -> None:
+        """Of those before it, only the ones that it changed are kept."""
+        self.after = after
+        if self.before:
+            self.before = {name: old for name, old in self.before.items() if old != after.get(name)}
 
 
 class Epoch(NamedTuple):

@@ -134,6 +134,18 @@ class LoopMachine:
     def on_fetched(self, loader: Loader, fetch: Fetch) -> None:
         self._fetches.add(loader, fetch)
 
+    def on_repeat(self, loader: Loader, fetch: Fetch) -> None:
+        """A turn that had only fetched went as the one before, and the next has fetched too."""
+        turn = self._turn
+        assert turn is not None
+        used, loader.waiting = loader.waiting, []
+        for each in used:
+            each.loader = loader.number or 0
+        self._observer.closed(Turn(used, self._models.end_turn(), False, False))
+        turn.fetched_until = self._fetches.count
+        self._open(turn)
+        self._fetches.add(loader, fetch)
+
     def on_call(self, callee: Callee, training_mode: bool, with_gradients: bool) -> Purpose:
         trains = self.is_training(callee, training_mode, with_gradients)
         turn = self._begin_pass(callee) if trains and callee.has_weights else self._turn

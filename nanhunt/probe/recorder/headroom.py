@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nanhunt.runs import room
 
-_SHARE_OF_TIME = 0.01
+_SHARE_OF_TIME = 0.002
 # After a growth by this factor, the room is tried for again.
 _GROWTH = 1.25
 

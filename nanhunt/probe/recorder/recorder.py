@@ -21,7 +21,7 @@ from nanhunt.probe import ranks, torch_api
 from nanhunt.probe.faults import warn, warn_stopped
 from nanhunt.probe.loop.batch import Batch
 from nanhunt.probe.loop.layer_index import LayerIndex
-from nanhunt.probe.loop.listener import Listener
+from nanhunt.probe.loop.listener import Listener, Stretch
 from nanhunt.probe.loop.loop import Loop
 from nanhunt.probe.machine.fetches import Fetch
 from nanhunt.probe.options import ProbeOptions
@@ -31,7 +31,7 @@ from nanhunt.probe.recorder.headroom import Headroom
 from nanhunt.probe.recorder.large_batches import LargeBatches, restore_omitted
 from nanhunt.probe.recorder.retention import AFTERMATH, Retention, Stored
 from nanhunt.probe.recorder.save_notes import SaveNotes, holds_weights
-from nanhunt.probe.recorder.snapshots import EARLY_BATCHES, Snapshots
+from nanhunt.probe.recorder.snapshots import EARLY_BATCHES, STRIDE, Snapshots
 from nanhunt.probe.recorder.step_counter import StepCounter
 from nanhunt.probe.recorder.trend_log import TrendLog
 from nanhunt.probe.recorder.worker_states import WorkerStates
@@ -58,8 +58,8 @@ _SETTLED = 8
 _MOST_FALSE_STARTS = 3
 # The first, and the latest ones.
 _MOST_AVERTED = 16
-# After so many batches, calm ones may wait so many seconds to be written.
-_ONE_BY_ONE, _LONGEST_WAIT = 256, 0.05
+# After the early batches, calm ones may wait so many seconds to be written.
+_LONGEST_WAIT = 0.05
 # Seconds. Beside such a batch, waiting once for the device costs nothing.
 _SLOW_BATCH = 0.25
 
@@ -109,12 +109,20 @@ class Recorder(Listener):
             self._begin()
         elif self._snapshot_planned and not self._watch.spoiled:
             self._snapshot(number)
-        small, early = self._snapshots.small, number < EARLY_BATCHES
         self._snapshot_planned = self._snapshots.is_due(number + 1, self._batches.largest)
-        sampled = (number + 1) % (32 if small else 16) == 0
-        batch.thorough = (
-            sampled or (small and early) or number < WARM_UP or self._watch.wants_detail(number)
+        sampled = number < WARM_UP or self._snapshots.is_sampled(number)
+        batch.thorough = sampled or self._watch.wants_detail(number)
+
+    def quiet_stretch(self, batch: Batch) -> Stretch | None:
+        if batch.thorough or self._pace > _LONGEST_WAIT or not self._is_calm(batch):
+            return None
+        # The batch before a possible snapshot decides on that, and may be a thorough one.
+        stride = (
+            self._snapshots.stride if self._snapshots.small else min(self._snapshots.stride, STRIDE)
         )
+        batches = max(-(batch.number + 1) % stride - 1, 0)
+        waited = self._time_waited()
+        return Stretch(batches, _LONGEST_WAIT - waited, self._watch.highest_calm_norm)
 
     def before_backward(self, batch: Batch, loss: torch.Tensor) -> None:
         if batch.backwards:
@@ -164,15 +172,19 @@ class Recorder(Listener):
 
     def _can_wait(self, batch: Batch) -> bool:
         """Very quick batches are written several at a time, which takes half as long."""
-        if (
-            batch.number < _ONE_BY_ONE
-            or self._snapshot_planned
-            or self._watch.is_alert(batch.number)
-        ):
-            return False
         norm = batch.gradient_norm if self._loop.on_cpu else 0.0
-        calm = math.isfinite(norm) and not self._watch.is_suspicious(norm)
-        return calm and batch.seconds - self._in_flight[0][0].seconds + self._pace < _LONGEST_WAIT
+        if not (self._is_calm(batch) and norm < self._watch.highest_calm_norm):
+            return False
+        return self._time_waited() + self._pace < _LONGEST_WAIT
+
+    def _is_calm(self, batch: Batch) -> bool:
+        busy = self._snapshot_planned or self._watch.is_alert(batch.number)
+        return batch.number >= EARLY_BATCHES and not busy
+
+    def _time_waited(self) -> float:
+        """Between the first and the last batch that are not yet written."""
+        waiting = self._in_flight
+        return waiting[-1][0].seconds - waiting[0][0].seconds if waiting else 0.0
 
     def exited(self, ending: Ending) -> None:
         if self._log >= 0:
@@ -249,7 +261,8 @@ class Recorder(Listener):
     def _file_written(self, path: str, renamed_from: str | None) -> None:
         """On any thread, so it cannot look for an update: after a backward pass, it assumes one."""
         if (batch := self._loop.batch) is not None and not self._options.protected:
-            self._saves.written(path, renamed_from, batch.number + bool(batch.backwards))
+            following = batch.number + bool(batch.backwards) + self._loop.passes_queued
+            self._saves.written(path, renamed_from, following)
 
     def _begin(self) -> None:
         """Again after a false start, such as a backward pass that only tried the model out."""
@@ -401,5 +414,4 @@ class Recorder(Listener):
 
 
 def _is_looked_at(batch: Batch) -> bool:
-    every = _SETTLED if batch.number < _ONE_BY_ONE else _SETTLED**2
-    return batch.number < _SETTLED or batch.number % every == 0
+    return batch.number < _SETTLED or (batch.thorough and (batch.number + 1) % _SETTLED == 0)

@@ -14,8 +14,8 @@ from nanhunt.probe.state.snapshot import Snapshot
 _SMALL_STATE = 2**23
 # Handling one more tensor costs about as much as handling this many bytes.
 _BYTES_A_TENSOR = 2**14
-EARLY_BATCHES = 64
-_STRIDE = 16
+EARLY_BATCHES, SETTLED_BATCHES = 64, 512
+STRIDE = 16
 _SHARE_OF_TIME = 0.01
 # A copy from a device costs the host no time that could be measured.
 _BYTES_A_SECOND = 5e9
@@ -27,28 +27,39 @@ class Snapshots:
         # Of the latest snapshot; whether the whole state is small, with its frozen weights.
         self.size, self.small = 0, True
         self._is_cheap = True
-        self.latest, self._stride = 0, 2
+        # One can be due only at a multiple of the stride.
+        self.latest, self.stride = 0, 2
         self._due = self.interval = 0.0
         self._writing: Future[None] | None = None
         self._pre_failure: Stored | None = None
 
+    def is_sampled(self, number: int) -> bool:
+        """Whether the whole state is measured after that batch."""
+        if not self.small:
+            return (number + 1) % STRIDE == 0
+        every = 4 * STRIDE if number >= SETTLED_BATCHES else 2 * STRIDE
+        return number < EARLY_BATCHES or (number + 1) % every == 0
+
     def is_due(self, number: int, batch_size: int) -> bool:
-        if number % self._stride:
+        if number % self.stride:
             return False
         # The batches since the last snapshot must fit in the budget, or no jump could use it.
         room = self._retention.budget // 4 // max(batch_size, 1)
-        stride = next(n for n in (_STRIDE, 8, 4, 2, 1) if n <= room or n == 1)
+        settled = self._is_cheap and number >= SETTLED_BATCHES
+        longest = 4 * STRIDE if settled else STRIDE
+        stride = next(n for n in (longest, STRIDE, 8, 4, 2, 1) if n <= room or n == 1)
         if number + stride - self.latest > room:
             due = True
-        elif number % _STRIDE:
+        elif number % STRIDE:
             due = False
         elif self._is_cheap:
-            due = number <= EARLY_BATCHES or number % (32 if number <= 256 else 128) == 0
+            every = 256 if settled else 128 if number > 256 else 32
+            due = number <= EARLY_BATCHES or number % every == 0
         else:
             due = time.monotonic() >= self._due and (not self._writing or self._writing.done())
         # A job can only restart where every rank has a snapshot.
         answer, agreed = ranks.first_proposal(f"snapshot/{number}", f"{due} {stride}").split()
-        self._stride = int(agreed)
+        self.stride = int(agreed)
         return answer == "True"
 
     def take(self, number: int, path: Path, *, gradients: bool, in_mid_batch: bool = False) -> None:

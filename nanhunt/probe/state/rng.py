@@ -57,7 +57,7 @@ class Randomness:
 
 def _reader(source: Any) -> Callable[[], Tree]:
     if isinstance(source, torch.Generator):
-        return lambda: source.get_state().numpy().tobytes()
+        return lambda: ctypes.string_at((state := source.get_state()).data_ptr(), state.nbytes)
     if isinstance(source, np.random.Generator):
         return lambda: pack(source.bit_generator.state)
     if source is np.random or isinstance(source, np.random.RandomState):

@@ -1,5 +1,6 @@
 """Batches as plain trees with byte leaves, and back. Nothing is pickled."""
 
+import ctypes
 import sys
 import weakref
 from collections import UserDict
@@ -17,7 +18,6 @@ from nanhunt.probe.values.containers import fields_of
 from nanhunt.probe.values.tensors import is_plain, to_host
 
 _DEEPEST = 12
-_NUMPY_DTYPES = (torch.float32, torch.int64, torch.bool)
 SMALL_TENSOR = 2**16
 # Gives the form in which a tensor above that size is kept.
 Large = Callable[[torch.Tensor], Tree] | None
@@ -41,8 +41,11 @@ class _Arriving:
 
 def tensor_bytes(tensor: torch.Tensor) -> bytes:
     """Not by way of its own `numpy()`, after which the script could no longer resize it."""
-    if tensor.is_cpu and tensor.dtype in _NUMPY_DTYPES and tensor.nbytes <= SMALL_TENSOR:
-        return tensor.clone().numpy(force=True).tobytes()
+    as_it_lies = (
+        tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    )
+    if as_it_lies and tensor.nbytes <= SMALL_TENSOR and (address := tensor.data_ptr()):
+        return ctypes.string_at(address, tensor.nbytes)
     plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     flat = plain.as_strided([plain.numel()], [1])
     return np.from_dlpack(flat.view(torch.uint8)).tobytes() if plain.numel() else b""

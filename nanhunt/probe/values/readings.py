@@ -10,11 +10,14 @@ import numpy as np
 import torch
 
 from nanhunt.probe import torch_api
+from nanhunt.probe.values.containers import tensors_in
+from nanhunt.probe.values.packing import tensor_bytes
 from nanhunt.probe.values.tensors import is_plain, measurable, to_host
 
 _DOTTABLE = (torch.float32, torch.float64)
 _CHUNK = 2**20
 _SMALL = 2**14
+_MOST_OUTPUTS, _COPIED = 8, 2**10
 # Between these, float32 squares neither underflow nor overflow.
 _LOWEST, _HIGHEST = 1e-15, 1e15
 _kind_of = attrgetter("__class__", "dtype", "device", "layout", "is_nested")
@@ -49,6 +52,10 @@ class Reading:
 
     def sizes(self) -> list[Sizes]:
         return list(zip(*self.columns(), strict=True))
+
+
+# A reading, the figure itself, or the bytes of so few float32 values that copying is quickest.
+Largest = Reading | float | bytes
 
 
 class Meter:
@@ -114,21 +121,28 @@ def read(tensors: list[torch.Tensor], *, largest: bool = True) -> Reading:
     return Meter().read(tensors, largest=largest)
 
 
-def largest_of(tensors: list[torch.Tensor]) -> Reading | float:
-    """The largest magnitude. For one tensor on the CPU that is quicker had at once."""
+def largest_in(output: Any) -> Largest:
+    """The largest magnitude in a module's output, or what `largest_output` gets it from."""
+    tensors = [output] if isinstance(output, torch.Tensor) else list(tensors_in(output))
     only = tensors[0] if len(tensors) == 1 and is_plain(tensors[0]) else None
-    if only is not None and only.is_cpu and only.dtype in _DOTTABLE and only.numel():
-        low, high = only.aminmax()
-        return max(abs(high.item()), -low.item())
-    return read([tensor.detach() for tensor in tensors])
+    if only is None or not (only.is_cpu and only.dtype is torch.float32 and only.numel()):
+        return read([tensor.detach() for tensor in tensors[:_MOST_OUTPUTS]])
+    if only.numel() <= _COPIED:
+        return tensor_bytes(only)
+    low, high = only.detach().aminmax()
+    return max(abs(high.item()), -low.item())
 
 
-def largest_output(outputs: Iterable[Reading | float]) -> float | None:
-    """Of several results of `largest_of`."""
+def largest_output(outputs: Iterable[Largest]) -> float | None:
     peaks: list[float] = []
     for each in outputs:
-        peaks += [each] if isinstance(each, float) else each.columns()[1]
-    return total(peaks, peaks)[1] if peaks else None
+        if isinstance(each, bytes):
+            peaks.append(float(np.maximum.reduce(np.abs(np.frombuffer(each, np.float32)))))
+        else:
+            peaks += [each] if isinstance(each, float) else each.columns()[1]
+    if len(peaks) > 1:
+        return total(peaks, peaks)[1]
+    return peaks[0] if peaks else None
 
 
 def total(norms: Sequence[float], peaks: Sequence[float] = ()) -> Sizes:
