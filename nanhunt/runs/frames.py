@@ -10,6 +10,20 @@ from nanhunt.model.codec import Json
 HEADER = struct.Struct("<QQ")
 
 
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class Template:
+    """The text of frames that differ in a few values, and in none of their byte strings' sizes."""
+
+    # Stands for each of those values.
+    HOLE = "\0"
+
+    def __init__(self, text: bytes, data_size: int) -> None:
+        self.text = text.replace(b"%", b"%%").replace(compact(self.HOLE), b"%b")
+        self.data_size = data_size
+
+
 class FrameSeries:
     """The frames of one file. A byte string that the frame before had too is not stored again."""
 
@@ -33,6 +47,20 @@ class FrameSeries:
         self._before, self._own, self._blobs, self._end = self._own, {}, [], 0
         return [HEADER.pack(len(text), end), text, *blobs]
 
+    def template_of(self, document: Json) -> Template:
+        """For frames that follow. The document itself takes no place in the file."""
+        template = Template(self._encode(document).encode(), self._end)
+        self._own, self._blobs, self._end = {}, [], 0
+        return template
+
+    def filled(
+        self, template: Template, holes: tuple[bytes, ...], blobs: list[bytes]
+    ) -> list[bytes]:
+        """The next frame, from its values' JSON and its new byte strings, in their order."""
+        text = template.text % holes
+        self._size += HEADER.size + len(text) + template.data_size
+        return [HEADER.pack(len(text), template.data_size), text, *blobs]
+
     def _store(self, value: Any) -> Json:
         if (known := self._own.get(key := id(value))) is not None:
             return known[1]
@@ -44,6 +72,10 @@ class FrameSeries:
             place = {"$earlier": [self._start_before + offset for offset in place["$bytes"]]}
         self._own[key] = (value, place)
         return place
+
+
+def compact(value: Any) -> bytes:
+    return _encode(value).encode()
 
 
 def encode(document: Json) -> bytes:

@@ -12,11 +12,12 @@ from nanhunt.probe.loop.mistakes import Mistakes
 from nanhunt.probe.machine.fetches import Fetch
 from nanhunt.probe.state.reading import StateReading
 from nanhunt.probe.values.hashing import hashes
+from nanhunt.probe.values.layout import Layout
 from nanhunt.probe.values.readings import Largest, Reading, Sizes, largest_output, total
 from nanhunt.probe.values.tensors import to_host
 from nanhunt.runs.shards import is_clipped
 
-_MOST_LOGGED_SAMPLES = 128
+MOST_LOGGED_SAMPLES = 128
 # A figure is a tensor for as long as it may be on its way from a device.
 Figure = torch.Tensor | float
 
@@ -26,6 +27,8 @@ class Gradients:
     """Of one optimizer's parameters, after the latest backward pass."""
 
     parameters: list[torch.Tensor]
+    # The same number for as long as the same parameters have gradients.
+    group: int
     reading: Reading
     scale: torch.Tensor | None
     _sizes: Sizes | None = None
@@ -47,6 +50,27 @@ class Gradients:
 
 
 @dataclass(slots=True)
+class Repeat:
+    """A turn on the fast path, with its figures as far as it has come."""
+
+    number: int
+    fetch: Fetch
+    layout: Layout
+    # The bytes of each tensor that was fetched.
+    contents: list[bytes]
+    outputs: list[Largest]
+    loss: Figure | None = None
+    gradients: Gradients | None = None
+    settings: list[Hyperparameters] | None = None
+    seconds: float = 0.0
+
+    def frame(self, layers: bytes) -> Frame:
+        self.fetch.data = self.layout.tree_of(self.contents)
+        settings = {0: self.settings or []}
+        return Frame(self.number, [self.fetch], None, None, [], settings, [], layers)
+
+
+@dataclass(slots=True)
 class Batch:
     number: int
     # Whether the costly figures are taken.
@@ -64,6 +88,8 @@ class Batch:
     partial: bool = False
 
     fetches: list[Fetch] = field(default_factory=list)
+    # The turns that followed it on the fast path.
+    repeats: list[Repeat] = field(default_factory=list)
     # Without a loader: the random states that led here, and those at its first call.
     lead_in: RngStates | None = None
     start: RngStates | None = None
@@ -141,26 +167,26 @@ class Batch:
         norm, largest = self.gradient_sizes() or (None, None)
         if self.reported_norm is not None:
             norm = self.reported_norm.item()
-        samples: list[int] = []
-        for fetch in self.fetches:
-            if fetch.indices and not fetch.end:
-                samples += fetch.indices
         inputs, labels = hashes(self.data, sampled_above)
         scale = None if self.scale is None else self.scale.item()
         overflowed = scale is not None and not math.isfinite(norm or 0)
+        used = [self.settings[n] for n in self.stepped] or self.settings.values()
+        samples = [
+            index for fetch in self.fetches if not fetch.end for index in fetch.indices or []
+        ]
         row = Row(
             batch=self.number,
             time=round(self.seconds, 4),
             inputs=inputs,
             labels=labels,
-            samples=samples if 0 < len(samples) <= _MOST_LOGGED_SAMPLES else None,
+            samples=samples if 0 < len(samples) <= MOST_LOGGED_SAMPLES else None,
             loss=_sum_of(self.losses),
             passes=self.backwards,
             grad_norm=norm,
             grad_max=largest,
             clipped=self.clip is not None and is_clipped(self.clip, norm, largest),
             skipped=not self.updated or overflowed or bool(self.dropped),
-            lr=self._rate(),
+            lr=rate_of([group for groups in used for group in groups]),
             loss_scale=scale,
             output_max=largest_output(self.outputs),
             clip=self.clip,
@@ -182,19 +208,6 @@ class Batch:
             frame.calls, frame.given = self.calls, [each.uses for each in self.inputs]
         return frame
 
-    def _rate(self) -> float | None:
-        """The highest of any group that stepped. One that is NaN or below zero says more."""
-        highest = None
-        for number, groups in self.settings.items():
-            for group in groups if number in self.stepped or not self.stepped else []:
-                if (rate := group.get("lr")) is None:
-                    continue
-                if not rate >= 0:
-                    return float(rate)
-                if highest is None or rate > highest:
-                    highest = rate
-        return highest
-
     def _add_rare_figures(self, row: Row, from_the_start: dict[str, str]) -> None:
         for number, (name, losses) in self.shares.items():
             gradients = self.gradients.get(number)
@@ -211,6 +224,12 @@ class Batch:
         if self.update is not None:
             change, before = self.update.columns()[0]
             row.update_ratio = change / before if before else None
+
+
+def rate_of(groups: list[Hyperparameters]) -> float | None:
+    """The highest. One that is NaN or below zero says more."""
+    rates: list[float] = [group["lr"] for group in groups if "lr" in group]
+    return max(rates, key=lambda rate: rate if rate >= 0 else math.inf, default=None)
 
 
 def figure_of(loss: torch.Tensor) -> Figure:

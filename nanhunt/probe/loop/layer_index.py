@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable
 from operator import itemgetter
 
-from nanhunt.probe.loop.batch import Batch
+from nanhunt.probe.loop.batch import Gradients
 from nanhunt.probe.state.registry import Registry
 
 # Beyond float32's range, but finite.
@@ -19,8 +19,8 @@ class LayerIndex:
         self._registry = registry
         self._places = {(name, size): place for place, (name, size) in enumerate(known)}
         self._by_id: dict[int, int | None] = {}
-        # The parameters that last had gradients, and which of their figures each cell takes.
-        self._ids: list[int] | None = None
+        # The groups that last had gradients, and which of their figures each cell takes.
+        self._groups: list[int] | None = None
         self._cells: Callable[[list[float]], tuple[float, ...]] = tuple
         self._survey()
 
@@ -32,18 +32,18 @@ class LayerIndex:
     def size(self) -> int:
         return len(self._places)
 
-    def table(self, batch: Batch) -> bytes:
+    def table(self, measured: list[Gradients]) -> bytes:
         """Float32 pairs of gradient norm and maximum, a pair for each parameter; -1 for none."""
-        ids: list[int] = []
         norms: list[float] = []
         peaks: list[float] = []
-        for gradients in batch.used_gradients():
-            ids += map(id, gradients.parameters)
+        for gradients in measured:
             own_norms, own_peaks = gradients.columns()
             norms += own_norms
             peaks += own_peaks
-        if ids != self._ids or self._optimizers != self._registry.optimizers_made:
-            self._learn(ids)
+        groups = [gradients.group for gradients in measured]
+        if groups != self._groups or self._optimizers != self._registry.optimizers_made:
+            self._groups = groups
+            self._learn([id(each) for gradients in measured for each in gradients.parameters])
         cells = self._cells([*norms, *peaks, -1.0])
         try:
             return struct.pack(f"<{len(cells)}f", *cells)
@@ -54,7 +54,7 @@ class LayerIndex:
     def _learn(self, ids: list[int]) -> None:
         if self._optimizers != self._registry.optimizers_made or not self._by_id.keys() >= set(ids):
             self._survey()
-        self._ids, order = ids, [-1] * (2 * self.size)
+        order = [-1] * (2 * self.size)
         for position, key in enumerate(ids):
             if (place := self._by_id.setdefault(key, None)) is not None:
                 order[2 * place : 2 * place + 2] = position, len(ids) + position

@@ -60,7 +60,7 @@ class LoaderHooks:
     def _fetched(self, loader: Loader, fetch: Fetch, value: Any) -> list[Any]:
         """The value that the script is to get, in a list since it may be None."""
         value = self._hooks.forward.after_fetch(loader, fetch, value)
-        self._hooks.steady.offer(loader, fetch)
+        self._hooks.steady.offer(loader, fetch, value)
         return [value]
 
     def _next_index(self, original: Any, iterator: Any) -> Any:

@@ -60,13 +60,13 @@ class Loop:
         self.engine: str | None = None
         # Whether a library keeps the gradients from the optimizer until it steps.
         self.hides_gradients = False
-        # While the fast path tells of a queued event: where and when that happened.
+        # While the fast path tells of a queued event: where that was, and how long after the start.
         self.site: Site | None = None
-        self.time: float | None = None
+        self.seconds: float | None = None
         # The backward passes that the fast path has queued.
         self.passes_queued = 0
         self._early_metrics: dict[str, Figure] = {}
-        self._began = 0.0
+        self.began = 0.0
         self._lead_in: RngStates | None = None
 
     def opened(self, number: int, *, first: bool) -> None:
@@ -92,7 +92,7 @@ class Loop:
     def closed(self, turn: Turn) -> None:
         batch = self.batch
         assert batch is not None
-        batch.seconds = (self.time or time.monotonic()) - self._began
+        batch.seconds = self.seconds or time.monotonic() - self.began
         batch.fetches, batch.model, batch.partial = turn.fetches, turn.model, turn.partial
         if turn.last and self.machine.phase in _BEFORE_GRADIENTS:
             self.inputs.pass_ended(batch)
@@ -159,7 +159,7 @@ class Loop:
         registry = self.registry
         # A discarded model or optimizer must not pass for a live one.
         gc_tuning.end(collect=len(registry.optimizers) > 1 or len(registry.roots) > 1)
-        self._began = time.monotonic()
+        self.began = time.monotonic()
         state = [held.tensor for held in registry.module_tensors() if is_plain(held.tensor)]
         found = variables.survey(state, registry.trained)
         self.devices = {tensor.device for tensor in state} | registry.trained_devices

@@ -2,8 +2,8 @@
 
 import weakref
 from collections import defaultdict
-from itertools import repeat
-from operator import attrgetter, is_
+from itertools import count, repeat
+from operator import attrgetter, call, is_, itemgetter
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from nanhunt.probe.values.readings import Meter
 from nanhunt.probe.values.tensors import weight_sample
 
 _FLOATS = (float, np.floating)
-_gradient_of = attrgetter("grad")
+_gradient_of, _parameters_of = attrgetter("grad"), itemgetter("params")
 
 
 class Instruments:
@@ -29,6 +29,8 @@ class Instruments:
         # By the number of each optimizer.
         self._gradients: defaultdict[int, Meter] = defaultdict(Meter)
         self._state, self._update, self._single = Meter(), Meter(), Meter()
+        self._groups: dict[int, tuple[int, list[weakref.ref[torch.Tensor]]]] = {}
+        self._group_numbers = count()
         # A parameter that has had a gradient. If the script clears any, it clears this one's.
         self._witness: weakref.ref[torch.Tensor] | None = None
 
@@ -76,7 +78,17 @@ class Instruments:
             reading.copies = self._registry.copies_of(gradients)
         if parameters:
             self._witness = weakref.ref(parameters[-1])
-        return Gradients(parameters, reading, scale)
+        return Gradients(parameters, self._group_of(number, parameters), reading, scale)
+
+    def gradients_again(self, before: Gradients) -> Gradients:
+        """Of the only optimizer, in a turn like the one before."""
+        (optimizer,) = self._registry.optimizers
+        reading = None
+        if sum(map(len, map(_parameters_of, optimizer.param_groups))) == len(before.parameters):
+            reading = self._gradients[0].read_again(list(map(_gradient_of, before.parameters)))
+        if reading is None:
+            return self.gradients_of(0, optimizer, None)
+        return Gradients(before.parameters, before.group, reading, None)
 
     def before_use(self, batch: Batch) -> None:
         """The script is about to unscale, clip or apply the gradients of several mean losses."""
@@ -100,6 +112,13 @@ class Instruments:
             batch.weights_before, after = None, weight_sample(self._registry.trained)
             if after is not None and after.shape == before.shape:
                 batch.update = self._update.read([after.sub_(before), before], largest=False)
+
+    def _group_of(self, optimizer: int, parameters: list[torch.Tensor]) -> int:
+        number, known = self._groups.get(optimizer, (-1, []))
+        if len(known) != len(parameters) or not all(map(is_, map(call, known), parameters)):
+            number = next(self._group_numbers)
+            self._groups[optimizer] = (number, list(map(weakref.ref, parameters)))
+        return number
 
 
 def group_settings(optimizer: Any) -> list[Hyperparameters]:

@@ -134,15 +134,18 @@ class LoopMachine:
     def on_fetched(self, loader: Loader, fetch: Fetch) -> None:
         self._fetches.add(loader, fetch)
 
-    def on_repeat(self, loader: Loader, fetch: Fetch) -> None:
-        """A turn that had only fetched went as the one before, and the next has fetched too."""
+    def on_repeats(self, loader: Loader, count: int, fetch: Fetch) -> None:
+        """So many turns went as the one before them, beginning with the open one.
+
+        That had only fetched, and so has the one that follows them.
+        """
         turn = self._turn
         assert turn is not None
         used, loader.waiting = loader.waiting, []
         for each in used:
             each.loader = loader.number or 0
         self._observer.closed(Turn(used, self._models.end_turn(), False, False))
-        turn.fetched_until = self._fetches.count
+        turn.number, turn.fetched_until = turn.number + count - 1, self._fetches.count
         self._open(turn)
         self._fetches.add(loader, fetch)
 

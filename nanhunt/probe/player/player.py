@@ -145,7 +145,7 @@ class Player(Listener):
         row.cut_short = self._substitutes.cut_short
         self._experiment.end_batch(row)
         if self._segment.detail_from is not None and batch.number >= self._segment.detail_from:
-            row.layers = self._layers.table(batch)
+            row.layers = self._layers.table(batch.used_gradients())
         row.activation_max = self._activations.take_largest()
         failed = self._segment.follows and (last or (row.is_broken and not row.is_routine_skip))
         if self._origin_search and (failed or batch.number == self._segment.trace[-1]):

@@ -50,7 +50,7 @@ class _Notes:
         self.ignored = (f"{run.folder.parent}{os.sep}", "/dev/", "/proc/", "/sys/", options.claims)
 
     def on_event(self, event: str, args: tuple[Any, ...]) -> None:
-        if event not in _EVENTS or getattr(self.busy, "now", False):
+        if getattr(self.busy, "now", False):
             return
         self.busy.now = True
         try:
@@ -155,8 +155,14 @@ _notes: _Notes | None = None
 
 def install(run: Run, options: ProbeOptions) -> None:
     global _notes
-    _notes = _Notes(run, options)
-    sys.addaudithook(_notes.on_event)
+    notes = _notes = _Notes(run, options)
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if event in _EVENTS:
+            notes.on_event(event, args)
+
+    # Even `id()` raises an event. Python takes three times as long to call a method for it.
+    sys.addaudithook(hook)
 
 
 def native_access(path: str, *, writing: bool) -> None:

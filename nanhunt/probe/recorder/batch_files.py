@@ -1,10 +1,12 @@
 """Writes recent batches to disk, a few dozen to a file."""
 
 import os
+from collections.abc import Callable
 
 from nanhunt.model.codec import to_json
-from nanhunt.probe.loop.batch import Batch
+from nanhunt.probe.loop.batch import Batch, Repeat
 from nanhunt.probe.loop.layer_index import LayerIndex
+from nanhunt.probe.recorder.repeats import RepeatedFrames
 from nanhunt.probe.recorder.retention import Retention, Stored
 from nanhunt.runs.frames import FrameSeries
 from nanhunt.runs.track import Track
@@ -21,27 +23,20 @@ class BatchFiles:
         self._file = -1
         self._open: Stored | None = None
         self._series = FrameSeries()
+        self._repeats = RepeatedFrames(self._series)
         self._unwritten: list[bytes] = []
         # The size of the largest batch so far.
         self.largest = 0
 
     def add(self, batch: Batch) -> None:
         """It is on disk after the next `flush`."""
-        document, chunk = to_json(batch.frame(self._layers.table(batch))), self._open
-        room = min(self._retention.budget // 16, _LARGEST_FILE)
-        if chunk and self._continues(chunk, batch.number):
-            parts = self._series.parts_of(document)
-            if chunk.size + (size := sum(map(len, parts))) <= room:
-                self._append(chunk, batch.number, parts, size)
-                return
-        self.close()
-        self._series = FrameSeries()
-        parts = self._series.parts_of(document)
-        self.largest = max(self.largest, size := sum(map(len, parts)))
-        chunk = Stored("batches", self._track.chunk_file(batch.number), batch.number, batch.number)
-        if self._retention.admit(chunk, reserve=max(size, room)):
-            self._open, self._file = chunk, os.open(chunk.path, os.O_WRONLY | os.O_CREAT, 0o666)
-            self._append(chunk, batch.number, parts, size)
+        document = to_json(batch.frame(self._layers.table(batch.used_gradients())))
+        self._add(batch.number, lambda: self._series.parts_of(document))
+
+    def add_repeat(self, repeat: Repeat) -> None:
+        assert repeat.gradients is not None
+        layers = self._layers.table([repeat.gradients])
+        self._add(repeat.number, lambda: self._repeats.parts_of(repeat, layers))
 
     def flush(self) -> None:
         parts, self._unwritten = self._unwritten, []
@@ -59,11 +54,22 @@ class BatchFiles:
                 self._file = -1
                 os.close(file)
 
-    def _continues(self, chunk: Stored, number: int) -> bool:
-        follows = chunk.last == number - 1 and number - chunk.first < _BATCHES_A_FILE
-        return follows and chunk in self._retention.files
-
-    def _append(self, chunk: Stored, number: int, parts: list[bytes], size: int) -> None:
+    def _add(self, number: int, encode: Callable[[], list[bytes]]) -> None:
+        """What a frame holds depends on those before it in its file."""
+        room, chunk = min(self._retention.budget // 16, _LARGEST_FILE), self._open
+        follows = chunk and chunk.last == number - 1 and number - chunk.first < _BATCHES_A_FILE
+        parts = encode() if follows and chunk in self._retention.files else []
+        size = sum(map(len, parts))
+        if not (chunk and parts and chunk.size + size <= room):
+            self.close()
+            self._series = FrameSeries()
+            self._repeats = RepeatedFrames(self._series)
+            size = sum(map(len, parts := encode()))
+            chunk = Stored("batches", self._track.chunk_file(number), number, number)
+            self.largest = max(self.largest, size)
+            if not self._retention.admit(chunk, reserve=max(size, room)):
+                return
+            self._open, self._file = chunk, os.open(chunk.path, os.O_WRONLY | os.O_CREAT, 0o666)
         chunk.last, chunk.size, self.largest = number, chunk.size + size, max(self.largest, size)
         self._unwritten += parts
 

@@ -19,7 +19,7 @@ from nanhunt.model.recording import LARGE_BATCH, Ending, Process
 from nanhunt.model.row import Row, is_finite
 from nanhunt.probe import ranks, torch_api
 from nanhunt.probe.faults import warn, warn_stopped
-from nanhunt.probe.loop.batch import Batch
+from nanhunt.probe.loop.batch import Batch, Repeat
 from nanhunt.probe.loop.layer_index import LayerIndex
 from nanhunt.probe.loop.listener import Listener, Stretch
 from nanhunt.probe.loop.loop import Loop
@@ -29,9 +29,10 @@ from nanhunt.probe.process import conditions, determinism, file_notes
 from nanhunt.probe.recorder.batch_files import BatchFiles, write_whole
 from nanhunt.probe.recorder.headroom import Headroom
 from nanhunt.probe.recorder.large_batches import LargeBatches, restore_omitted
+from nanhunt.probe.recorder.repeats import rows_of
 from nanhunt.probe.recorder.retention import AFTERMATH, Retention, Stored
 from nanhunt.probe.recorder.save_notes import SaveNotes, holds_weights
-from nanhunt.probe.recorder.snapshots import EARLY_BATCHES, STRIDE, Snapshots
+from nanhunt.probe.recorder.snapshots import EARLY_BATCHES, Snapshots
 from nanhunt.probe.recorder.step_counter import StepCounter
 from nanhunt.probe.recorder.trend_log import TrendLog
 from nanhunt.probe.recorder.worker_states import WorkerStates
@@ -109,7 +110,9 @@ class Recorder(Listener):
             self._begin()
         elif self._snapshot_planned and not self._watch.spoiled:
             self._snapshot(number)
-        self._snapshot_planned = self._snapshots.is_due(number + 1, self._batches.largest)
+        self._snapshot_planned = self._snapshots.is_due(
+            number + 1, self._batches.largest, self._pace
+        )
         sampled = number < WARM_UP or self._snapshots.is_sampled(number)
         batch.thorough = sampled or self._watch.wants_detail(number)
 
@@ -117,10 +120,7 @@ class Recorder(Listener):
         if batch.thorough or self._pace > _LONGEST_WAIT or not self._is_calm(batch):
             return None
         # The batch before a possible snapshot decides on that, and may be a thorough one.
-        stride = (
-            self._snapshots.stride if self._snapshots.small else min(self._snapshots.stride, STRIDE)
-        )
-        batches = max(-(batch.number + 1) % stride - 1, 0)
+        batches = max(-(batch.number + 1) % self._snapshots.stride - 1, 0)
         waited = self._time_waited()
         return Stretch(batches, _LONGEST_WAIT - waited, self._watch.highest_calm_norm)
 
@@ -173,7 +173,7 @@ class Recorder(Listener):
     def _can_wait(self, batch: Batch) -> bool:
         """Very quick batches are written several at a time, which takes half as long."""
         norm = batch.gradient_norm if self._loop.on_cpu else 0.0
-        if not (self._is_calm(batch) and norm < self._watch.highest_calm_norm):
+        if batch.repeats or not (self._is_calm(batch) and norm < self._watch.highest_calm_norm):
             return False
         return self._time_waited() + self._pace < _LONGEST_WAIT
 
@@ -358,10 +358,17 @@ class Recorder(Listener):
             batches.append(self._in_flight.popleft()[0])
         if any(map(_is_looked_at, batches)):
             self._describe(only_if_changed=True)
-        # Each step for all of them in turn, while its code is in the processor's cache.
-        rows = [batch.row(self._loop.non_finite_at_start, LARGE_BATCH) for batch in batches]
-        for batch, row, line in zip(batches, rows, list(map(line_of, rows)), strict=True):
-            self._add(batch, row, line)
+        for batch in batches:
+            row = batch.row(self._loop.non_finite_at_start, LARGE_BATCH)
+            if self._judge(row) and batch.number in self._alarms:
+                restore_omitted(batch.data)
+                Fence(self._loop.devices).wait()
+            if self._watch.dead_for(row.batch) <= AFTERMATH:
+                self._batches.add(batch)
+                self._trends.note(batch, self.track.trends_file)
+            self._add_line(row, line_of(row))
+            if batch.repeats:
+                self._add_repeats(batch.repeats, row)
         self._write()
 
     def _write(self) -> None:
@@ -371,24 +378,27 @@ class Recorder(Listener):
         self._batches.flush()
         write_whole(self._log, b"".join(lines))
 
-    def _add(self, batch: Batch, row: Row, line: bytes) -> None:
-        watch = self._watch
+    def _add_repeats(self, repeats: list[Repeat], like: Row) -> None:
+        for repeat, (row, line) in zip(repeats, rows_of(repeats, like), strict=True):
+            self._judge(row)
+            self._batches.add_repeat(repeat)
+            self._add_line(row, line)
+
+    def _judge(self, row: Row) -> bool:
+        """Whether the alarms have changed."""
         self._stale_gradients = "stale_gradients" in row.mistakes
-        if watch.see(row):
-            self._write()
-            end = os.fstat(self._log).st_size
-            self._alarms = {each.batch: self._alarms.get(each.batch, end) for each in watch.alarms}
-            self._retention.set_alarms([*self._alarms, *self._averted])
-            self._describe()
-            if batch.number in self._alarms:
-                restore_omitted(batch.data)
-                Fence(self._loop.devices).wait()
-        if watch.dead_for(batch.number) <= AFTERMATH:
-            self._batches.add(batch)
-            if batch.state is not None:
-                self._trends.note(batch, self.track.trends_file)
+        if not self._watch.see(row):
+            return False
+        self._write()
+        end = os.fstat(self._log).st_size
+        self._alarms = {a.batch: self._alarms.get(a.batch, end) for a in self._watch.alarms}
+        self._retention.set_alarms([*self._alarms, *self._averted])
+        self._describe()
+        return True
+
+    def _add_line(self, row: Row, line: bytes) -> None:
         self._lines.append(line)
-        if self._options.stop_when_dead and watch.is_dead_beyond_doubt(row):
+        if self._options.stop_when_dead and self._watch.is_dead_beyond_doubt(row):
             self._process.cut_short = True
             self._write()
             self._describe()

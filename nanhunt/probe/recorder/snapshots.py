@@ -14,8 +14,9 @@ from nanhunt.probe.state.snapshot import Snapshot
 _SMALL_STATE = 2**23
 # Handling one more tensor costs about as much as handling this many bytes.
 _BYTES_A_TENSOR = 2**14
-EARLY_BATCHES, SETTLED_BATCHES = 64, 512
-STRIDE = 16
+EARLY_BATCHES, _SETTLED = 64, 256
+# Once a run has settled, quick batches get a longer stride.
+STRIDE, _LONGEST_STRIDE, _SECONDS_A_STRIDE = 16, 128, 0.5
 _SHARE_OF_TIME = 0.01
 # A copy from a device costs the host no time that could be measured.
 _BYTES_A_SECOND = 5e9
@@ -35,26 +36,31 @@ class Snapshots:
 
     def is_sampled(self, number: int) -> bool:
         """Whether the whole state is measured after that batch."""
-        if not self.small:
-            return (number + 1) % STRIDE == 0
-        every = 4 * STRIDE if number >= SETTLED_BATCHES else 2 * STRIDE
-        return number < EARLY_BATCHES or (number + 1) % every == 0
+        every = max(self.stride, STRIDE)
+        if self.small:
+            return number < EARLY_BATCHES or (number + 1) % (2 * every) == 0
+        return (number + 1) % every == 0
 
-    def is_due(self, number: int, batch_size: int) -> bool:
+    def is_due(self, number: int, batch_size: int, pace: float) -> bool:
+        """`pace`: the seconds that a batch takes."""
         if number % self.stride:
             return False
         # The batches since the last snapshot must fit in the budget, or no jump could use it.
         room = self._retention.budget // 4 // max(batch_size, 1)
-        settled = self._is_cheap and number >= SETTLED_BATCHES
-        longest = 4 * STRIDE if settled else STRIDE
-        stride = next(n for n in (longest, STRIDE, 8, 4, 2, 1) if n <= room or n == 1)
+        longest = (
+            _LONGEST_STRIDE if number >= (_SETTLED if self.small else EARLY_BATCHES) else STRIDE
+        )
+        while longest > STRIDE and longest * pace > _SECONDS_A_STRIDE:
+            longest //= 2
+        stride = min(longest, 2 ** max(room.bit_length() - 1, 0))
         if number + stride - self.latest > room:
             due = True
         elif number % STRIDE:
             due = False
+        elif self._is_cheap and number <= _SETTLED:
+            due = number <= EARLY_BATCHES or number % (2 * STRIDE) == 0
         elif self._is_cheap:
-            every = 256 if settled else 128 if number > 256 else 32
-            due = number <= EARLY_BATCHES or number % every == 0
+            due = number - self.latest >= max(8 * STRIDE, 4 * stride)
         else:
             due = time.monotonic() >= self._due and (not self._writing or self._writing.done())
         # A job can only restart where every rank has a snapshot.

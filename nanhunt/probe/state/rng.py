@@ -1,6 +1,5 @@
 """The states of all the random generators that the script draws from."""
 
-import ctypes
 import random
 from array import array
 from collections.abc import Callable, Iterable
@@ -11,6 +10,7 @@ import torch
 
 from nanhunt.model.frame import RngStates, Tree
 from nanhunt.probe.values.packing import pack, tensor_from, unpack
+from nanhunt.probe.values.tensors import bytes_at
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 # A Mersenne Twister's 624 words, and its position in them.
@@ -57,7 +57,7 @@ class Randomness:
 
 def _reader(source: Any) -> Callable[[], Tree]:
     if isinstance(source, torch.Generator):
-        return lambda: ctypes.string_at((state := source.get_state()).data_ptr(), state.nbytes)
+        return lambda: bytes_at((state := source.get_state()).data_ptr(), state.nbytes)
     if isinstance(source, np.random.Generator):
         return lambda: pack(source.bit_generator.state)
     if source is np.random or isinstance(source, np.random.RandomState):
@@ -65,17 +65,13 @@ def _reader(source: Any) -> Callable[[], Tree]:
     return _PythonTwister(source).read
 
 
-def _view(address: int, size: int) -> Any:
-    return (ctypes.c_char * size).from_address(address)
-
-
 class _NumPyTwister:
     """`get_state` is slow, so it is asked only when the generator's memory has changed."""
 
     def __init__(self, source: Any) -> None:
         self._source = source
-        # The view is valid for as long as the bit generator is held.
-        self._bits = self._view = None
+        # The address is valid for as long as the bit generator is held.
+        self._bits, self._address = None, 0
         self._memory: bytes | None = None
         self._state: Tree = None
 
@@ -83,9 +79,8 @@ class _NumPyTwister:
         bits: Any = np.random.get_bit_generator() if self._source is np.random else None
         if bits is not self._bits:
             is_twister = isinstance(bits, np.random.MT19937)
-            self._view = _view(bits.ctypes.state_address, _TWISTER_BYTES) if is_twister else None
-            self._bits = bits
-        memory = None if self._view is None else self._view.raw
+            self._bits, self._address = bits, bits.ctypes.state_address if is_twister else 0
+        memory = bytes_at(self._address, _TWISTER_BYTES) if self._address else None
         # The second of a pair of normal draws leaves that memory as it is.
         if memory is None or memory != self._memory or self._state[3]:
             kind, key, *rest = self._source.get_state()
@@ -100,12 +95,12 @@ class _PythonTwister:
         # The module's functions are methods of one hidden generator.
         self._source = source.getstate.__self__
         header, size = object.__basicsize__, random.Random.__mro__[1].__basicsize__
-        self._view = _view(id(self._source) + header, size - header)
+        self._memory = (id(self._source) + header, size - header)
         self._seen: object = None
         self._state: Tree = None
 
     def read(self) -> Tree:
-        if (seen := (self._view.raw, self._source.gauss_next)) != self._seen:
+        if (seen := (bytes_at(*self._memory), self._source.gauss_next)) != self._seen:
             version, words, gauss = self._source.getstate()
             self._seen, self._state = seen, [version, array("I", words).tobytes(), gauss]
         return self._state

@@ -46,12 +46,16 @@ def hashes(trees: list[Tree], sampled_above: int | None = None) -> tuple[str | N
             omits = any(type(leaf) is dict and "omitted" in leaf for _, leaf in found)
             if omits or sum(map(len, contents)) > sampled_above:
                 contents = list(map(_thinned, found, contents))
-        for position, (path, _) in enumerate(found):
-            is_label = _is_label(path, 0 < position == len(found) - 1)
+        for is_label, content in zip(label_flags(found), contents, strict=True):
             digests[is_label] = digests[is_label] or xxhash.xxh3_64()
-            digests[is_label].update(contents[position])
+            digests[is_label].update(content)
     inputs, labels = digests
     return inputs and inputs.hexdigest(), labels and labels.hexdigest()
+
+
+def label_flags(found: list[tuple[str, Tree]]) -> list[bool]:
+    """For each leaf of a tree, whether it counts as a label."""
+    return [_is_label(path, 0 < n == len(found) - 1) for n, (path, _) in enumerate(found)]
 
 
 def _content_of(leaf: Tree) -> bytes:

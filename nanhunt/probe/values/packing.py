@@ -1,6 +1,5 @@
 """Batches as plain trees with byte leaves, and back. Nothing is pickled."""
 
-import ctypes
 import sys
 import weakref
 from collections import UserDict
@@ -15,7 +14,7 @@ from torch import nn
 
 from nanhunt.model.frame import Tree
 from nanhunt.probe.values.containers import fields_of
-from nanhunt.probe.values.tensors import is_plain, to_host
+from nanhunt.probe.values.tensors import bytes_at, is_plain, to_host
 
 _DEEPEST = 12
 SMALL_TENSOR = 2**16
@@ -45,7 +44,7 @@ def tensor_bytes(tensor: torch.Tensor) -> bytes:
         tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
     )
     if as_it_lies and tensor.nbytes <= SMALL_TENSOR and (address := tensor.data_ptr()):
-        return ctypes.string_at(address, tensor.nbytes)
+        return bytes_at(address, tensor.nbytes)
     plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     flat = plain.as_strided([plain.numel()], [1])
     return np.from_dlpack(flat.view(torch.uint8)).tobytes() if plain.numel() else b""

@@ -99,6 +99,19 @@ class Meter:
             reading.queued.append((list(each), to_host(sizes_on_device(list(each.values())))))
         return reading
 
+    def read_again(self, tensors: list[Any]) -> Reading | None:
+        """The quickest way, for the successors of tensors that were all small. Else None."""
+        if not (self._small and len(self._small) == len(self._counts) == len(tensors)):
+            return None
+        try:
+            values = torch_api.joined_values(tensors).numpy()
+        except (RuntimeError, TypeError):
+            # One of them is missing, or is no longer a plain tensor on the CPU.
+            return None
+        if values.dtype != np.float32 or len(values) != sum(self._counts):
+            return None
+        return Reading(*_sizes_of_joined(values, self._starts, tensors))
+
     def _learn(self, tensors: list[torch.Tensor]) -> None:
         self._small, self._others = [], []
         groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
@@ -145,6 +158,15 @@ def largest_output(outputs: Iterable[Largest]) -> float | None:
     return peaks[0] if peaks else None
 
 
+def largest_outputs(turns: list[list[Largest]]) -> list[float | None]:
+    """`largest_output` of each. Copies that are all alike take one call between them."""
+    copies = [each[0] for each in turns if len(each) == 1 and isinstance(each[0], bytes)]
+    if len(copies) < len(turns) or len(set(map(len, copies))) != 1:
+        return list(map(largest_output, turns))
+    values = np.frombuffer(b"".join(copies), np.float32).reshape(len(copies), -1)
+    return list(np.abs(values).max(axis=1).tolist())
+
+
 def total(norms: Sequence[float], peaks: Sequence[float] = ()) -> Sizes:
     """The sizes of several tensors as one."""
     if math.isnan(sum(norms)):
@@ -157,15 +179,22 @@ def sizes_on_device(tensors: list[torch.Tensor]) -> torch.Tensor:
     return torch.stack(both).view(2, -1)
 
 
-@np.errstate(all="ignore")
 def _small_on_cpu(tensors: list[torch.Tensor], starts: Any) -> tuple[list[float], list[float]]:
     """All in a few calls, since here the calls cost more than the arithmetic."""
-    values = torch_api.joined_values(tensors).numpy(force=True)
-    peaks = np.maximum.reduceat(np.abs(values, out=values), starts).tolist()
-    norms = list(map(math.sqrt, np.add.reduceat(np.square(values, out=values), starts).tolist()))
+    return _sizes_of_joined(torch_api.joined_values(tensors).numpy(force=True), starts, tensors)
+
+
+@np.errstate(all="ignore")
+def _sizes_of_joined(
+    values: Any, starts: Any, tensors: list[torch.Tensor]
+) -> tuple[list[float], list[float]]:
+    squares = np.square(values, out=values)
+    norms = list(map(math.sqrt, np.add.reduceat(squares, starts).tolist()))
+    # In binary floating point, the root of a rounded square is the magnitude itself.
+    peaks = np.sqrt(np.maximum.reduceat(squares, starts)).tolist()
     if not (sum(peaks) < _HIGHEST and min(peaks) > _LOWEST):
         for position, peak in enumerate(peaks):
-            if peak and not _LOWEST < peak < _HIGHEST:
+            if not _LOWEST < peak < _HIGHEST:
                 norms[position], peaks[position] = _on_cpu(tensors[position], True)
     return norms, peaks
 

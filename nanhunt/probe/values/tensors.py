@@ -1,5 +1,7 @@
 """Get at the values of the script's tensors without making the host wait for a device."""
 
+import ctypes
+import sys
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -10,6 +12,7 @@ from nanhunt.errors import NanhuntError
 from nanhunt.probe import torch_api
 
 _WEIGHT_SAMPLE = 2**17
+_MEMORY: Any = (ctypes.c_char * (sys.maxsize // 2)).from_address(0)
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -62,6 +65,11 @@ def weight_sample(
     stride = (sum(p.numel() for p in plain) // size) | 1
     parts = [(p.view(-1) if p.is_contiguous() else p[0].reshape(-1))[::stride] for p in plain]
     return torch.cat(parts).float() if parts else None
+
+
+def bytes_at(address: int, size: int) -> bytes:
+    """A copy of some host memory. `ctypes.string_at` takes several times as long to set out."""
+    return bytes(_MEMORY[address : address + size])
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
