@@ -1,4 +1,4 @@
-"""What is worked out about a loop from its source, its datasets and its log."""
+"""What is worked out about a loop from its datasets and its log."""
 
 import math
 import random
@@ -8,7 +8,6 @@ import pytest
 from torch.utils.data import ConcatDataset, Subset
 
 from nanhunt.model.row import Row, Share
-from nanhunt.probe import call_sites
 from nanhunt.probe.loop.dataset_indices import sources_of
 from nanhunt.replay.optimizers import greatest_leap
 from nanhunt.replay.turn_pattern import turn_pattern
@@ -29,19 +28,6 @@ def test_a_source_leads_to_the_row_that_the_loader_gets(seed):
     outer = dataset((), 3)
     indices = list(range(len(outer)))
     assert sources_of(outer, indices) == [outer[index] for index in indices]
-
-
-def test_a_turn_goes_on_down_a_loop_and_ends_when_it_goes_round():
-    seen = {}
-    for _ in range(2):
-        seen["first"] = call_sites.here()
-        for _ in range(2):
-            seen["inner"] = call_sites.here()
-        seen["last"] = call_sites.here()
-    seen["after"] = call_sites.here()
-    later = {(a, b) for a in seen for b in seen if call_sites.is_later_in_turn(seen[a], seen[b])}
-    assert {("first", "inner"), ("first", "last"), ("inner", "last")} <= later
-    assert not later & {("last", "first"), ("inner", "first"), ("first", "first")}
 
 
 def rows_of(critic, actor, period=2):

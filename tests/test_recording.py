@@ -169,3 +169,19 @@ def test_silent_harm_after_the_last_sampled_batch_is_found_where_it_began(tmp_pa
     assert (found["verdict"], found["onset"]["batch"]) == ("non_finite", 100)
     origin = [found["origin"][key] for key in ("batch", "phase", "op")]
     assert origin == [100, "between", "aten.log.default"]
+
+
+def test_the_state_is_hashed_for_a_checkpoint_and_not_for_a_pickled_tensor(tmp_path):
+    after = (
+        "torch.save(model.state_dict(), 'last.pt') if step == 7 else pickle.dumps(loss.detach())"
+    )
+    record_loop(tmp_path, before="import pickle", after=after)
+    assert list(track_in(tmp_path).fingerprints) == [8]
+
+
+def test_sigkill_costs_a_quick_loop_no_batch_that_raised_an_alarm(tmp_path):
+    kill = "step == 402 and os.kill(os.getpid(), signal.SIGKILL)"
+    record_loop(tmp_path, batches=500, before="data[4 * 400] = 1e30", after=kill)
+    track = track_in(tmp_path)
+    assert [row.batch for row in track.rows if row.is_broken] == [400, 401]
+    assert track.keeps(max(track.snapshots), 401)

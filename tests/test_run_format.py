@@ -8,29 +8,65 @@ import pytest
 
 import nanhunt as api
 from nanhunt.model.recording import FORMAT
+from nanhunt.runs.run import Run
 from tests.support import FIXTURES, answer, nanhunt
 
-SAMPLES = FIXTURES / "run-folder"
-each_format = pytest.mark.parametrize(
-    "sample", [SAMPLES / f"format-{n}" for n in range(1, FORMAT + 1)]
-)
+FOLDER = FIXTURES / "run-folder"
+SAMPLES = sorted(str(each.parent.relative_to(FOLDER)) for each in FOLDER.glob("*/*/manifest.json"))
+FAILED = [name for name in SAMPLES if not name.endswith("rewound")]
 
 
-@each_format
-def test_its_log(sample):
-    log = api.load_run(sample).table()
+def project(sample, folder):
+    run = shutil.copytree(FOLDER / sample, folder / "run")
+    manifest = json.loads((run / "manifest.json").read_text())
+    shutil.copy(FOLDER / manifest["command"][-1], folder)
+    (run / "manifest.json").write_text(json.dumps(manifest | {"directory": str(folder)}))
+    return folder
+
+
+def test_every_format_has_samples():
+    assert {Run(FOLDER / name).format for name in SAMPLES} == set(range(1, FORMAT + 1))
+
+
+@pytest.mark.parametrize("sample", FAILED)
+def test_its_log_and_its_batches(sample):
+    log = api.load_run(FOLDER / sample).table()
     assert log.batch.tolist() == list(range(8))
     assert log.loss.map(math.isfinite).tolist() == [True] * 4 + [False] * 4
+    (track,) = Run(FOLDER / sample).tracks
+    for frame in map(track.batch, range(8)):
+        states = frame.start or frame.fetches[0].after
+        assert len(states["torch"]) > 5000
+        assert bool(frame.given and frame.given[0]) == sample.endswith("no-loader")
+    assert (track.process.sampled_above is None) == sample.startswith("format-1")
 
 
-@each_format
+@pytest.mark.parametrize("sample", SAMPLES)
 def test_it_replays(sample, tmp_path):
-    run = shutil.copytree(sample, tmp_path / "run")
-    shutil.copy(SAMPLES / "train.py", tmp_path)
-    manifest = json.loads((run / "manifest.json").read_text())
-    (run / "manifest.json").write_text(json.dumps(manifest | {"directory": str(tmp_path)}))
-    found = answer(nanhunt(tmp_path, "hunt", "run", "--quick", "--json"))
-    assert (found["seed"], found["origin"]["batch"], found["origin"]["line"]) == (1, 4, 14)
-    assert found["replay"]["fidelity"] in ("exact", "close")
-    # The experiments load its snapshot and feed its batches.
+    options = ["--from-batch", "0", "--to-batch", "15"] if sample not in FAILED else []
+    found = answer(nanhunt(project(sample, tmp_path), "replay", "run", *options, "--json"))
+    recorded_on = Run(FOLDER / sample).tracks[0].process.hardware
+    # Another processor's kernels may round otherwise.
+    assert found["replay"]["fidelity"] == "exact" or (
+        found["replay"]["fidelity"] == "close" and recorded_on != this_processor()
+    )
+    if sample in FAILED:
+        assert (found["seed"], found["origin"]["batch"]) == (1, 4)
+    else:
+        assert (found["verdict"], found["replay"]["to_batch"]) == ("healthy", 15)
+
+
+def this_processor():
+    import platform
+
+    import torch
+
+    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("sample", [name for name in FAILED if "9561167" in name])
+def test_experiments_load_the_oldest_snapshots_and_feed_the_oldest_batches(sample, tmp_path):
+    found = answer(nanhunt(project(sample, tmp_path), "hunt", "run", "--quick", "--json"))
     assert any("from batch 0 to batch 104" in text for text in found["cause"]["observations"])
+    assert found["cause"]["evidence"] == "tested"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nanhunt.model.row import Row
+from nanhunt.model.rows import Rows
 from nanhunt.record import recording
 from nanhunt.record.launch import last_output, require_program
 from nanhunt.record.view import view_of
@@ -81,7 +82,8 @@ class _Watch:
 
     def __call__(self) -> bool:
         if (began := time.monotonic()) >= self._due:
-            rows = max(map(read_log, self._folder.glob("tracks/*/log.jsonl")), key=len, default=[])
+            logs = map(read_log, self._folder.glob("tracks/*/log.jsonl"))
+            rows = max(logs, key=len, default=Rows())
             self._progress(f"running the edit: batch {len(rows)} of at least {self._goal.batches}")
             self.reached = self._goal.is_reached(rows)
             self._due = began + (time.monotonic() - began) / _SHARE_OF_TIME

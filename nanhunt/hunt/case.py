@@ -37,7 +37,9 @@ class Case:
     @classmethod
     def of(cls, found: Diagnosis) -> "Case":
         rows = found.rows
-        kept = set(range(len(rows))).intersection(*(track.kept for track in found.tracks))
+        kept = {
+            n for n in found.track.kept if n < len(rows) and all(n in t.kept for t in found.tracks)
+        }
         onset = len(rows) - 1 if found.onset is None else found.onset
         return cls(
             rows,

@@ -61,8 +61,7 @@ class Frame:
     # By the number of each optimizer.
     settings: dict[int, list[Hyperparameters]]
     # For each pass, by the key of each use: its role, and its value or its place in `calls`.
-    # Frames of format 1 may lack it.
-    given: list[dict[str, Any]] | None = None
+    given: list[dict[str, Any]]
     layers: bytes = field(default=b"", repr=False)
 
     @property
@@ -72,6 +71,11 @@ class Frame:
     @property
     def trees(self) -> list[Tree]:
         return [fetch.data for fetch in self.fetches] + self.calls
+
+
+def key_by_form(dtype: str, shape: list[int]) -> str:
+    """For a use whose place in the script is not known. Its number among such uses follows."""
+    return f"{dtype}{shape[1:]}"
 
 
 @dataclass

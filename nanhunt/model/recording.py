@@ -22,7 +22,7 @@ class Manifest:
     command: list[str] | None
     directory: str
     # Where the run folder was made.
-    folder: str | None = None
+    folder: str = ""
     started: float | None = None
     environment: dict[str, str] = field(default_factory=dict)
     seed_option: int | None = None
@@ -102,7 +102,7 @@ class Process:
     # The hash of each weight that snapshots leave out, and those that changed after all.
     frozen: dict[str, str] = field(default_factory=dict)
     thawed: list[str] = field(default_factory=list)
-    # The offset in the log of each alarm that has not healed.
+    # The offset in the log of each alarm that has not healed. None if that is not known.
     alarms: list[int] | None = None
     # The size from which a fetch is hashed by a sample. None if each is hashed whole.
     sampled_above: int | None = LARGE_BATCH

@@ -1,5 +1,6 @@
 """A training log, whoever wrote it: a curve for each figure."""
 
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -78,6 +79,20 @@ class Curve:
 EMPTY = Curve(np.empty(0, np.int64), np.empty(0))
 
 
+class Points:
+    """A curve in the making. It keeps no object for a point."""
+
+    def __init__(self) -> None:
+        self._steps, self._values = array("q"), array("d")
+
+    def add(self, step: int, value: float) -> None:
+        self._steps.append(step)
+        self._values.append(value)
+
+    def curve(self) -> Curve:
+        return Curve(np.asarray(self._steps, np.int64), np.asarray(self._values, float))
+
+
 def all_steps(curves: list[Curve]) -> Ints:
     steps = max(curves, key=len).steps
     others = [c.steps for c in curves if len(c) and not np.array_equal(c.steps, steps)]
@@ -151,6 +166,8 @@ def curve_of(rows: Iterable[Row], figure: str) -> Curve:
 
 
 def curve_from(points: Iterable[tuple[int, float | None]]) -> Curve:
-    logged = [point for point in points if point[1] is not None]
-    steps = np.array([step for step, _ in logged], np.int64)
-    return Curve(steps, np.array([value for _, value in logged], float))
+    logged = Points()
+    for step, value in points:
+        if value is not None:
+            logged.add(step, value)
+    return logged.curve()

@@ -7,9 +7,8 @@ import sysconfig
 import tempfile
 from collections.abc import Iterator
 from functools import cache
+from importlib.util import find_spec
 from types import FrameType, ModuleType
-
-import torch
 
 from nanhunt.model.trace import LibraryLine
 
@@ -18,7 +17,8 @@ _OURS = os.path.dirname(os.path.dirname(PROBE_FOLDER)) + os.sep
 # The example is a user's script, also when it is run where it lies.
 _DEMO = f"{_OURS}demo{os.sep}"
 _NOT_THE_USERS = (_OURS, sysconfig.get_path("stdlib") + os.sep, "<")
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+# Found without importing it, so that the places in a script can be tested with no torch.
+_TORCH = os.path.dirname(getattr(find_spec("torch"), "origin", None) or "<torch>/") + os.sep
 _cells: dict[str, str] = {}
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from nanhunt.audit import Finding
 from nanhunt.model.drift import Trend
 from nanhunt.model.row import ReplayedRow, Row, is_finite
+from nanhunt.model.rows import Rows
 from nanhunt.model.terms import Verdict
 from nanhunt.model.trace import Origin, PathStep, Trace
 from nanhunt.replay.attempt import Attempt
@@ -125,15 +126,20 @@ class Diagnosis:
         return {row.batch: row for row in self.attempt.rows if row.batch < end}
 
     @property
-    def rows(self) -> list[Row]:
-        replayed = self.faithful_rows
-        return [self.row(row.batch) if row.batch in replayed else row for row in self.track.rows]
+    def rows(self) -> Rows:
+        rows, replayed = self.track.rows[:], self.faithful_rows
+        for batch, row in replayed.items():
+            rows[batch] = _completed(rows[batch], row)
+        return rows
 
     def row(self, batch: int) -> ReplayedRow:
         """The log's row, with the figures that only a faithful replay has."""
-        row = ReplayedRow(**vars(self.track.rows[batch]))
-        if replayed := self.faithful_rows.get(batch):
-            for name in ("activation_max", "param_norm", "state_norm", "update_ratio"):
-                if row.figure(name) is None:
-                    setattr(row, name, replayed.figure(name))
-        return row
+        return _completed(self.track.rows[batch], self.faithful_rows.get(batch))
+
+
+def _completed(logged: Row, replayed: ReplayedRow | None) -> ReplayedRow:
+    row = ReplayedRow(**vars(logged))
+    for name in ("activation_max", "param_norm", "state_norm", "update_ratio"):
+        if replayed and row.figure(name) is None:
+            setattr(row, name, replayed.figure(name))
+    return row

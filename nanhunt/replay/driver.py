@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -105,7 +106,7 @@ class Driver:
                 return
         if segment.order:
             segment.period, segment.phase = turn_pattern(self._tracks[0].rows, segment.order[0])
-            every = evaluation_period(self._tracks[0].rows) if self._in_step else 1
+            every = self._evaluation_period if self._in_step else 1
             if every % segment.period == 0 and every > 1:
                 segment.period, segment.phase = every, segment.order[0] % every
         command = Command(segment)
@@ -132,6 +133,10 @@ class Driver:
         if reusing:
             # The loop ran out while it was winding back.
             yield from self.play(segment)
+
+    @cached_property
+    def _evaluation_period(self) -> int:
+        return evaluation_period(self._tracks[0].rows)
 
     def stash(self, folder: Path, batch: int) -> SavedState | None:
         """Keep the state after the latest batch, as a restart point for `batch`."""

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nanhunt.model.row import Row
@@ -21,7 +22,7 @@ class Leap:
     batch: int
 
 
-def greatest_leap(rows: list[Row], onset: int) -> Leap | None:
+def greatest_leap(rows: Sequence[Row], onset: int) -> Leap | None:
     """None with one optimizer, or where the leap is in a loss that they share."""
     history, leaps = rows[max(onset - _HISTORY, 0) : onset], []
     for row in rows[onset : onset + _BATCHES_AFTER + 1]:
@@ -38,7 +39,7 @@ def greatest_leap(rows: list[Row], onset: int) -> Leap | None:
     return None if len(losses) > 1 and len(set(losses)) == 1 else leap
 
 
-def _usual(rows: list[Row], name: str, quantity: str) -> float | None:
+def _usual(rows: Sequence[Row], name: str, quantity: str) -> float | None:
     values = (getattr(row.optimizers.get(name), quantity, None) for row in rows)
     sizes = [abs(value) for value in values if value is not None and math.isfinite(value)]
     return statistics.median(sizes) if sizes else None

@@ -1,5 +1,6 @@
 """Turns that differ in a fixed pattern, as when an actor is updated on every other one."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 from nanhunt.model.row import Row
@@ -7,7 +8,7 @@ from nanhunt.model.row import Row
 _LONGEST_PERIOD = 16
 
 
-def turn_pattern(rows: list[Row], batch: int) -> tuple[int, int]:
+def turn_pattern(rows: Sequence[Row], batch: int) -> tuple[int, int]:
     """The period, and which of the script's first turns is of the same kind as `batch`."""
     head = _kinds(rows[: 3 * _LONGEST_PERIOD])
     periods = range(1, min(_LONGEST_PERIOD, len(head) // 2) + 1)
@@ -20,13 +21,13 @@ def turn_pattern(rows: list[Row], batch: int) -> tuple[int, int]:
     return period, next(fitting, phases[0])
 
 
-def evaluation_period(rows: list[Row]) -> int:
+def evaluation_period(rows: Sequence[Row]) -> int:
     """Every how many batches the script evaluates, if that is regular; else 1."""
     batches = [row.batch for row in rows[:-1] if row.evaluation_max is not None]
     gaps = {later - earlier for earlier, later in pairwise(batches)}
     return gaps.pop() if len(gaps) == 1 else 1
 
 
-def _kinds(rows: list[Row]) -> list[tuple[int, list[str]]]:
+def _kinds(rows: Sequence[Row]) -> list[tuple[int, list[str]]]:
     whole = (row for row in rows if not row.partial)
     return [(row.passes, sorted(row.optimizers)) for row in whole]

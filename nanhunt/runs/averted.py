@@ -13,8 +13,9 @@ _CLOSE = 8
 
 def events(run: Run) -> list[int]:
     """The first batch of each."""
-    rows = run.tracks[0].rows if run.manifest.guard == "rewind" and run.tracks else []
-    alarms = [row.batch for row in rows if row.guard]
+    if run.manifest.guard != "rewind" or not run.tracks:
+        return []
+    alarms = [row.batch for row in run.tracks[0].rows if row.guard]
     return [n for before, n in pairwise([-_CLOSE - 1, *alarms]) if n - before > _CLOSE]
 
 
@@ -27,6 +28,7 @@ def stopped_at(run: Run, batch: int) -> Run:
     shorter = Run(run.folder)
     shorter.manifest.exit_status = 1
     for track, rows in [(track, track.rows[: batch + 1]) for track in shorter.tracks]:
-        track.rows = [*rows[:-1], replace(rows[-1], guard="stop")]
+        rows[-1] = replace(rows[-1], guard="stop")
+        track.rows = rows
         track.kept = {number: place for number, place in track.kept.items() if number <= batch}
     return shorter

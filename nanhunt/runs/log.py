@@ -9,26 +9,27 @@ from pathlib import Path
 
 from nanhunt.model.codec import from_json, to_json
 from nanhunt.model.row import Row
+from nanhunt.model.rows import Rows
 from nanhunt.runs.jsonfiles import dumps
 
 _AROUND_ALARM, _TAIL = 2**18, 2**20
 _SPOTS, _SPOT = 64, 2**14
 
 
-def read_log(path: Path) -> list[Row]:
+def read_log(path: Path) -> Rows:
     """A row for each batch. One that is damaged has no figures."""
-    rows: list[Row] = []
+    rows = Rows()
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         for row in _parsed(file):
             if len(rows) <= row.batch < size:
-                blanks = (Row.blank(n, row.time, row.passes) for n in range(len(rows), row.batch))
-                rows += [replace(blank, damaged=True) for blank in blanks]
+                for lost in range(len(rows), row.batch):
+                    rows.append(replace(Row.blank(lost, row.time, row.passes), damaged=True))
                 rows.append(row)
     return rows
 
 
-def read_excerpt(path: Path, alarms: list[int]) -> list[Row]:
+def read_excerpt(path: Path, alarms: list[int]) -> Rows:
     """A bounded number of rows: spots all along, those around the given offsets, and the end."""
     size = path.stat().st_size
     spans = [(size * n // _SPOTS, _SPOT) for n in range(_SPOTS)]
@@ -38,7 +39,7 @@ def read_excerpt(path: Path, alarms: list[int]) -> list[Row]:
         for start, length in [*spans, (size - _TAIL, _TAIL)]:
             file.seek(max(start, 0))
             rows |= {row.batch: row for row in _parsed(file.read(length).splitlines())}
-    return [rows[batch] for batch in sorted(rows)]
+    return Rows(rows[batch] for batch in sorted(rows))
 
 
 def line_of(row: Row) -> bytes:

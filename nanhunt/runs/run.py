@@ -9,13 +9,13 @@ from nanhunt import redaction
 from nanhunt.errors import NanhuntError
 from nanhunt.model.codec import Json, from_json, to_json
 from nanhunt.model.recording import FORMAT, Manifest
+from nanhunt.runs import migrations
 from nanhunt.runs.file_notes import FileNote
 from nanhunt.runs.jsonfiles import read_document, read_each, read_lines, write_document
 from nanhunt.runs.moves import Move, find_move
 from nanhunt.runs.track import Track
 
 MANIFEST = "manifest.json"
-DEFAULT_STORE = ".nanhunt"
 
 
 class Run:
@@ -41,20 +41,25 @@ class Run:
             manifest = from_json(Manifest, self._read_manifest())
         except NanhuntError:
             return Move()
-        directory = manifest.directory
-        recorded_at = manifest.folder or os.path.join(directory, DEFAULT_STORE, self.name)
-        if recorded_at == os.path.realpath(self.folder):
+        if manifest.folder == os.path.realpath(self.folder):
             return Move()
         tracks = map(Track, self.folder.glob("tracks/*"))
         sources = [path for track in tracks for path in track.process.sources]
-        return find_move(directory, recorded_at, self.folder, sources)
+        return find_move(manifest.directory, manifest.folder, self.folder, sources)
+
+    @cached_property
+    def format(self) -> int:
+        try:
+            return int(self._read_manifest()["format"])
+        except NanhuntError:
+            return FORMAT
 
     def write_manifest(self, manifest: Manifest) -> None:
         self.manifest = manifest
         write_document(self.folder / MANIFEST, to_json(manifest))
 
     def track(self, name: str) -> Track:
-        return Track(self.folder / "tracks" / name, self.move)
+        return Track(self.folder / "tracks" / name, self.move, self.format)
 
     @cached_property
     def tracks(self) -> list[Track]:
@@ -95,4 +100,4 @@ class Run:
             )
         if version not in range(1, FORMAT + 1) or not {"command", "directory"} <= manifest.keys():
             raise NanhuntError(f"{path} is not a run's manifest. Record the run again.")
-        return manifest
+        return migrations.manifest(manifest, self.name)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from nanhunt.errors import NanhuntError
 from nanhunt.runs.privacy import FOLDER_MODE
-from nanhunt.runs.run import DEFAULT_STORE, MANIFEST, Run
+from nanhunt.runs.run import MANIFEST, Run
 
 RECIPE = (
     "Record one with `nanhunt record -- python train.py`. For a run that has already died, "
@@ -23,7 +23,7 @@ _IGNORE_ALL = "# Made by nanhunt.\n*\n"
 
 
 def store_folder() -> Path:
-    return Path(os.environ.get("NANHUNT_DIR") or DEFAULT_STORE).absolute()
+    return Path(os.environ.get("NANHUNT_DIR") or ".nanhunt").absolute()
 
 
 def new_run(store: Path) -> Run:

@@ -10,9 +10,9 @@ from nanhunt.errors import NanhuntError
 from nanhunt.model.codec import Json, from_json
 from nanhunt.model.drift import Gauges
 from nanhunt.model.frame import Fingerprint, Frame
-from nanhunt.model.recording import Process, Save
-from nanhunt.model.row import Row
-from nanhunt.runs import frames, shards
+from nanhunt.model.recording import FORMAT, Process, Save
+from nanhunt.model.rows import Rows
+from nanhunt.runs import frames, migrations, shards
 from nanhunt.runs.jsonfiles import read_document, read_each, read_lines
 from nanhunt.runs.log import read_log
 from nanhunt.runs.moves import Move
@@ -25,8 +25,8 @@ def numbered(folder: Path, suffix: str) -> dict[int, Path]:
 
 
 class Track:
-    def __init__(self, folder: Path, move: Move | None = None) -> None:
-        self.folder, self._move = folder, move or Move()
+    def __init__(self, folder: Path, move: Move | None = None, format: int = FORMAT) -> None:
+        self.folder, self._move, self._format = folder, move or Move(), format
         # All ranks of its job, if each holds a shard of the model.
         self.shards: list[Track] = []
         self.name = folder.name
@@ -58,23 +58,27 @@ class Track:
     @cached_property
     def process(self) -> Process:
         try:
-            return from_json(Process, self._move.apply(read_document(self.process_file)))
+            document = migrations.process(read_document(self.process_file), self._format)
+            return from_json(Process, self._move.apply(document))
         except (NanhuntError, ValueError):
             self.lost_process = True
             return Process(job=self.name)
 
     @cached_property
-    def rows(self) -> list[Row]:
+    def rows(self) -> Rows:
         if not self.shards:
             return self._own_rows
-        for rows in zip(*(track._own_rows for track in self.shards), strict=False):
+        logs = [track._own_rows for track in self.shards]
+        for batch, rows in enumerate(zip(*logs, strict=False)):
             shards.merge(rows)
+            for log, row in zip(logs, rows, strict=True):
+                log[batch] = row
         for track in self.shards:
-            track.rows = track._own_rows[: min(len(each._own_rows) for each in self.shards)]
+            track.rows = track._own_rows[: min(map(len, logs))]
         return self.rows
 
     @cached_property
-    def _own_rows(self) -> list[Row]:
+    def _own_rows(self) -> Rows:
         rows = read_log(self.log_file)
         self.complete_last(rows)
         return rows
@@ -110,18 +114,21 @@ class Track:
                     batch, offset = batch + 1, file.seek(data, os.SEEK_CUR)
         return places
 
-    def complete_last(self, rows: list[Row]) -> None:
+    def complete_last(self, rows: Rows) -> None:
         """The last row was written before it was known to be the last."""
-        if rows and not rows[-1].state_was_checked:
-            rows[-1].spoiled = self.process.spoiled_at_exit
-        if rows and self.process.evaluation_at_exit is not None:
-            rows[-1].evaluation_max = self.process.evaluation_at_exit
+        if not rows:
+            return
+        if not (last := rows[-1]).state_was_checked:
+            last.spoiled = self.process.spoiled_at_exit
+        if self.process.evaluation_at_exit is not None:
+            last.evaluation_max = self.process.evaluation_at_exit
+        rows[-1] = last
 
     def keeps(self, first: int, last: int) -> bool:
         return all(batch in self.kept for batch in range(first, last + 1))
 
     def batch(self, number: int) -> Frame:
-        return from_json(Frame, read_frame(*self.kept[number]))
+        return from_json(Frame, migrations.frame(read_frame(*self.kept[number]), self._format))
 
     def fingerprint(self, batch: int) -> Fingerprint:
         return from_json(Fingerprint, read_frame(self.fingerprint_file(batch)))

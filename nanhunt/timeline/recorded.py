@@ -1,11 +1,12 @@
 """A recording's rows as a series for the judge."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from nanhunt.logs.dialects.names import role_of
 from nanhunt.model.recording import Ending
 from nanhunt.model.row import Row
-from nanhunt.model.series import TITLES, Log, curve_from, curve_of
+from nanhunt.model.series import TITLES, Log, Points, curve_from
 from nanhunt.runs.track import Track
 from nanhunt.timeline.endings import is_numerical
 
@@ -19,13 +20,14 @@ def log_of_track(name: str, track: Track, rows: Sequence[Row] | None = None) -> 
 
 def log_of_rows(rows: Sequence[Row], ending: Ending | None = None) -> Log:
     """`ending` is None for a process that was killed, or is still running."""
-    curves = {role: curve_of(rows, role) for role in (*TITLES, "clipped", "skipped")}
+    points, metrics, guard = _gather(rows)
+    last = rows[-1]
+    if ending and not last.state_was_checked:
+        points["spoiled"].add(last.batch, False)
+    curves = {role: each.curve() for role, each in points.items()}
     # A script that never clips and one whose limit is never reached log the same.
     if not curves["clipped"].values.any():
         del curves["clipped"]
-    last = rows[-1]
-    checked = (row for row in rows if row.state_was_checked or (row is last and ending))
-    curves["spoiled"] = curve_from((row.batch, bool(row.spoiled)) for row in checked)
     raised = ending is not None and is_numerical(ending)
     endings = {"partial": last.partial, "raised": raised, "stopped": last.guard == "stop"}
     curves |= {flag: curve_from([(last.batch, 1)]) for flag, is_so in endings.items() if is_so}
@@ -33,11 +35,31 @@ def log_of_rows(rows: Sequence[Row], ending: Ending | None = None) -> Log:
         "", "recorded run", {r: c for r, c in curves.items() if len(c)}, "batch", length=len(rows)
     )
     log.last_words = f"{ending.error}: {ending.message}" if ending and raised else None
-    log.guard = {row.batch: row.guard for row in rows if row.guard}
-    for name in dict.fromkeys(name for row in rows for name in row.metrics):
-        curve = curve_from((row.batch, row.metrics.get(name)) for row in rows)
+    log.guard = guard
+    for name, each in metrics.items():
+        curve = each.curve()
         if role_of(name) == "val_loss" and "val_loss" not in log.curves:
             log.curves["val_loss"], log.columns["val_loss"] = curve, name
         else:
             log.metrics[name] = curve
     return log
+
+
+def _gather(rows: Sequence[Row]) -> tuple[dict[str, Points], dict[str, Points], dict[int, str]]:
+    """The figures, the script's own, and what a guard did. One pass, since a log may be long."""
+    figures = {role: Points() for role in (*TITLES, "clipped", "skipped")}
+    metrics: dict[str, Points] = defaultdict(Points)
+    spoiled, guard = Points(), {}
+    for row in rows:
+        values = vars(row)
+        for role, points in figures.items():
+            if (value := values.get(role)) is not None:
+                points.add(row.batch, value)
+        if row.state_was_checked:
+            spoiled.add(row.batch, bool(row.spoiled))
+        for name, value in row.metrics.items():
+            if value is not None:
+                metrics[name].add(row.batch, value)
+        if row.guard:
+            guard[row.batch] = row.guard
+    return figures | {"spoiled": spoiled}, metrics, guard

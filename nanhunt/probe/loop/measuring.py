@@ -96,10 +96,13 @@ class Instruments:
         if mistakes.means != batch.backwards or mistakes.recheck or len(batch.gradients) != 1:
             return
         (gradients,) = batch.gradients.values()
-        if gradients.parameters and (now := gradients.parameters[-1].grad) is not None:
+        # The largest of the last few, since a small one's gradient may well be zero.
+        last = range(len(gradients.parameters))[-4:]
+        position = max(last, key=lambda n: gradients.parameters[n].numel(), default=None)
+        if position is not None and (now := gradients.parameters[position].grad) is not None:
             in_use = self._single.read([now], largest=False)
             in_use.copies = self._registry.copies_of([now])
-            mistakes.recheck = Recheck(gradients.reading, len(gradients.parameters) - 1, in_use)
+            mistakes.recheck = Recheck(gradients.reading, position, in_use)
 
     def at_end(self, batch: Batch, *, whole_state: bool) -> None:
         optimizers = self._registry.optimizers

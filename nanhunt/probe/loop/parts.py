@@ -51,16 +51,19 @@ class Parts:
         journey = self.begin(optimizer)
         if turn >= journey.due:
             journey.note(optimizer, turn)
-        afresh, journey.afresh = journey.afresh, False
-        return Step(number, journey.part, afresh)
+        if turn == journey.first_turn:
+            return Step(number, journey.part, journey.afresh, journey.follows)
+        return Step(number, journey.part)
 
     def begin(self, optimizer: Optimizer) -> "_Journey":
         """Before an update. Only an optimizer's first one takes any work."""
         if (journey := self._journeys.get(optimizer)) is None:
             part = self._part_of(parameters_of(optimizer))
             journey = _Journey(next(self._numbers) if part is None else part, optimizer)
-            if (earlier := self._latest.get(journey.part)) is not None:
-                journey.follow(earlier)
+            if earlier := self._latest.pop(journey.part, None):
+                journey.afresh = journey.goes_on_from(earlier) is False
+            elif earlier := next(reversed(self._latest.values()), None):
+                journey.follows = earlier.part if journey.goes_on_from(earlier) else None
             self._journeys[optimizer] = self._latest[journey.part] = journey
         return journey
 
@@ -86,29 +89,33 @@ class _Journey:
 
     def __init__(self, part: int, optimizer: Optimizer) -> None:
         self.part, self.afresh = part, False
+        self.follows: int | None = None
         # The turn of its first update, and the one at which the next sample is due.
-        self._first: int | None = None
+        self.first_turn: int | None = None
         self.due = 0.0
         self._start = _sample_of(optimizer)
         self._later: torch.Tensor | None = None
 
     def note(self, optimizer: Optimizer, turn: int) -> None:
-        if self._first is None:
-            self._first, self.due = turn, turn + _FEWEST_TURNS
+        if self.first_turn is None:
+            self.first_turn, self.due = turn, turn + _FEWEST_TURNS
         else:
-            self.due = self._first + (turn - self._first) * _GROWTH
+            self.due = self.first_turn + (turn - self.first_turn) * _GROWTH
             self._later = _sample_of(optimizer)
 
-    def follow(self, earlier: "_Journey") -> None:
-        """Weights that were reset lie at least as far from the trained ones as the first did."""
+    def goes_on_from(self, earlier: "_Journey") -> bool | None:
+        """Whether it begins where the other left off. None if that cannot be told.
+
+        New or reset weights lie at least as far from the trained ones as the first ones did.
+        """
         first, trained, now = earlier._start, earlier._later, self._start
-        if first is None or trained is None or now is None:
-            return
+        if first is None or trained is None or now is None or not now.isfinite().all():
+            return None
         if not (first.shape == trained.shape == now.shape and trained.device == now.device):
-            return
+            return None
         travelled, jump = (trained - first).norm().item(), (trained - now).norm().item()
-        # Where the trained ones were lost, any finite ones are a new start.
-        self.afresh = bool(now.isfinite().all()) and not jump < travelled and jump != 0
+        # Where the trained ones were lost, that is false.
+        return bool(jump < travelled or jump == 0)
 
 
 def _sample_of(optimizer: Optimizer) -> torch.Tensor | None:

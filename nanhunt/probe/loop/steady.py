@@ -216,6 +216,8 @@ class Steady:
 
     def _is_plain(self, loader: Loader, fetch: Fetch) -> bool:
         loop = self._loop
+        if loop.batch is None or loop.batch.evaluations or loop.batch.metrics:
+            return False
         if loop.inputs.watches_calls or loop.manual_updates.is_waiting or loop.local_gradients:
             return False
         if len(loop.registry.optimizers) != 1 or loop.registry.manual_optimizer or loop.engine:

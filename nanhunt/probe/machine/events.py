@@ -52,6 +52,8 @@ class Step(NamedTuple):
     part: int
     # Whether the script has put those weights back to an untrained state.
     afresh: bool = False
+    # An earlier part whose trained weights it has taken over, as after loading a checkpoint.
+    follows: int | None = None
 
 
 class Turn(NamedTuple):

@@ -108,7 +108,7 @@ class LoopMachine:
     def on_optimizer_made(self) -> None:
         if self._turn is not None and self.is_unproven and not self._turn.backwards:
             self._start_over(self._turn)
-        elif self._phase in _RESTING:
+        elif self._is_idle():
             self._phase = LoopPhase.SET_UP
 
     def on_epoch(self, epoch: Epoch) -> Loader:
@@ -130,6 +130,8 @@ class LoopMachine:
             turn.cleared = True
         if turn.stepped or turn.cleared:
             self._advance(turn)
+        elif self._phase in _RESTING:
+            self._phase = LoopPhase.READY
 
     def on_fetched(self, loader: Loader, fetch: Fetch) -> None:
         self._fetches.add(loader, fetch)
@@ -154,7 +156,7 @@ class LoopMachine:
         turn = self._begin_pass(callee) if trains and callee.has_weights else self._turn
         if turn is None:
             return Purpose.OTHER
-        called = turn.first_module is not None
+        called = turn.first_callee is not None
         if trains and (callee.has_weights or called):
             self._train(turn, callee, training_mode)
             return Purpose.TRAINING
@@ -162,7 +164,7 @@ class LoopMachine:
             return Purpose.OTHER
         if not (called or turn.backwards):
             self._evaluated = turn.fetched_until
-        if self._phase in _RESTING:
+        if self._is_idle():
             self._phase = LoopPhase.EVALUATION
         between_updates = self._phase is LoopPhase.EVALUATION or not called
         return Purpose.EVALUATION if between_updates and self._ever_updated else Purpose.OTHER
@@ -181,9 +183,10 @@ class LoopMachine:
         turn = self._begin_pass(None)
         self._phase = LoopPhase.FORWARD
         turn.backward_site = site = self._locate()
+        turn.awaits_backward = False
         self._fetches.adopt(first_batch=not self._ever_updated)
         turn.fetched_until = self._fetches.count
-        if turn.number == 0 and turn.first_module is None and not self._fetches.count_waiting():
+        if turn.number == 0 and turn.first_callee is None and not self._fetches.count_waiting():
             self._set_source(turn, loaderless=True, at_start=False)
         return site
 
@@ -246,6 +249,8 @@ class LoopMachine:
         if step.afresh:
             self._models.forget(step.part)
         self._models.parts.add(step.part)
+        if step.follows is not None:
+            self._models.parts.add(step.follows)
 
     def on_step_end(self) -> None:
         self._in_step, turn = False, self._turn
@@ -257,7 +262,7 @@ class LoopMachine:
     def on_turn_may_end(self) -> None:
         """With no module, loader or closure, nothing shows where the next forward pass begins."""
         turn = self._turn
-        if turn is None or turn.first_module is not None or self._fetches.training:
+        if turn is None or turn.first_callee is not None or self._fetches.training:
             return
         finished = len(turn.stepped) >= self._turns.optimizers
         if finished and turn.backwards and not self._by_closure:
@@ -273,9 +278,16 @@ class LoopMachine:
             self._close(turn, last=True)
         self._turn, self._phase = None, LoopPhase.ENDED
 
+    def _is_idle(self) -> bool:
+        """Whether no batch is under way. The end of an epoch opens one that has no data yet."""
+        if self._phase is not LoopPhase.READY:
+            return self._phase in _RESTING
+        loaders = self._fetches.training
+        return bool(loaders) and not any(loader.held for loader in loaders)
+
     def _is_abandoned(self, turn: Progress, loader: Loader) -> bool:
         """Whether the script has left a batch after its forward pass, to fetch the next."""
-        if turn.first_module is None or turn.loaderless or not loader.held:
+        if turn.first_callee is None or turn.loaderless or not loader.held:
             return False
         # A loop may also run several fetches through the model before one backward pass.
         return self._ever_updated and loader.per_batch == 1
@@ -298,7 +310,7 @@ class LoopMachine:
         if self.is_unproven:
             return died
         fed = any(loader.held for loader in self._fetches.training)
-        called = turn.first_module is not None
+        called = turn.first_callee is not None
         if died and (fed or called or turn.computed):
             return True
         return bool(turn.backwards) or (called and (fed or self._turns.began_as_usual(turn)))
@@ -306,7 +318,8 @@ class LoopMachine:
     def _begin_pass(self, callee: Callee | None) -> Progress:
         """A forward or a backward pass begins. It may be the first of a new batch."""
         turn = self._turn
-        if turn is None or self._in_step:
+        # A backward pass belongs to the turn of the forward pass that awaits it.
+        if turn is None or self._in_step or (callee is None and turn.awaits_backward):
             pass
         elif not self._ever_updated and self._is_false_start(turn):
             if self._has_torch_optimizer() or self._turns.has_gone_round(turn, callee):
@@ -324,8 +337,9 @@ class LoopMachine:
             self._trains_in_eval_mode = True
         if callee.part is not None:
             self._models.parts.add(callee.part)
-        if turn.first_module is None:
-            turn.first_module, turn.call_site = callee.module, self._locate()
+            turn.awaits_backward = bool(turn.stepped)
+        if turn.first_callee is None:
+            turn.first_callee, turn.call_site = callee, self._locate()
             self._begin_forward(turn)
         elif turn.loaderless and self._fetches.count_waiting():
             self._set_source(turn, loaderless=False, at_start=False)

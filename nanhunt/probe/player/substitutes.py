@@ -1,13 +1,14 @@
 """Puts what a recorded batch was given in place of what the script has made by itself."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal
 
 import torch
 
-from nanhunt.model.frame import Frame, Tree
+from nanhunt.model.frame import Frame, Tree, key_by_form
 from nanhunt.probe.loop.input_uses import InputUse, Role
 from nanhunt.probe.values import packing
 from nanhunt.probe.values.containers import replace_tensors
@@ -28,20 +29,19 @@ class Substitutes:
         self._adjust, self._fit = adjust, fit
         self.cut_short = False
         self._latest: dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor]] = {}
-        self._unkeyed: set[tuple[int, str]] = set()
+        self._forms: Counter[tuple[int, str]] = Counter()
 
     def begin_batch(self) -> None:
-        self.cut_short, self._latest, self._unkeyed = False, {}, set()
+        self.cut_short, self._latest, self._forms = False, {}, Counter()
 
     def find(self, use: InputUse, frame: Frame | None, number: int) -> Recorded | None:
         """In the frame's pass of that number."""
-        if frame is None:
+        if frame is None or number >= len(frame.given):
             return None
-        if frame.given is None:
-            return self._find_by_shape(use, frame.calls, number)
-        if number >= len(frame.given) or use.key not in frame.given[number]:
+        uses = frame.given[number]
+        if (key := use.key if use.key in uses else self._key_by_form(use, number)) not in uses:
             return None
-        role, tree = frame.given[number][use.key]
+        role, tree = uses[key]
         if role == "data":
             holder, name = tree
             tree = dict(frame.calls[holder]["pairs"]).get(name)
@@ -80,17 +80,12 @@ class Substitutes:
         self.cut_short |= len(own) < len(recorded)
         return recorded[torch.arange(len(own), device=own.device) % max(len(recorded), 1)]
 
-    def _find_by_shape(self, use: InputUse, calls: list[Tree], number: int) -> Recorded | None:
-        """A frame without keys holds the inputs and targets of each pass in the order of use."""
-        if use.role != "data" or not use.trains or number >= len(calls):
-            return None
-        form = (packing.dtype_name(use.value), list(use.value.shape[1:]))
-        for name, tree in calls[number]["pairs"]:
-            fits = (tree.get("dtype"), tree.get("shape", [])[1:]) == form
-            if fits and (number, name) not in self._unkeyed:
-                self._unkeyed.add((number, name))
-                return "data", tree
-        return None
+    def _key_by_form(self, use: InputUse, number: int) -> str:
+        if use.role != "data" or not use.trains:
+            return use.key
+        form = key_by_form(packing.dtype_name(use.value), list(use.value.shape))
+        self._forms[number, form] += 1
+        return f"{form}#{self._forms[number, form] - 1}"
 
 
 def _is_same(own: torch.Tensor, recorded: torch.Tensor) -> bool:

@@ -23,7 +23,7 @@ _TEXTS = ("inputs", "labels")
 
 def rows_of(repeats: list[Repeat], like: Row) -> Iterator[tuple[Row, bytes]]:
     """Each one's row and its line. It is one row all along, which changes."""
-    row, settings, template = replace(like, param_norm=None, spoiled=None), None, ""
+    row, settings, template = replace(Row.blank(0), clip=like.clip, model=like.model), None, ""
     outputs = largest_outputs([repeat.outputs for repeat in repeats])
     for repeat, output in zip(repeats, outputs, strict=True):
         assert repeat.gradients is not None and repeat.loss is not None
