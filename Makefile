@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 REQUIREMENTS := $(wildcard requirements*.txt)
+OTHER_PYTHONS ?= 3.12 3.13
 
-.PHONY: demo test test-long test-all test-stacks lint
+.PHONY: demo test test-pythons test-long test-all test-stacks lint
 .PHONY: test-gpu test-gpu-kernels test-gpu-cases test-gpu-benchmark
 
 demo: .venv/installed-demo  ## Run the main job on the example
@@ -10,6 +11,9 @@ demo: .venv/installed-demo  ## Run the main job on the example
 
 test: .venv/installed-dev  ## Run the tests
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not (long or slow or libraries)"
+
+test-pythons: $(OTHER_PYTHONS:%=.venv-%/installed)  ## Run the loop's tests on the other Pythons
+	$(foreach each,$(OTHER_PYTHONS),.venv-$(each)/bin/python -m pytest -q tests/machine &&) true
 
 test-long: .venv/installed-dev  ## Run the whole hunts that CI adds
 	$(BIN)/pytest -n 2 --dist loadgroup -m "long and not slow"
@@ -53,6 +57,11 @@ $(BIN)/pip:
 	@# On every core, and ahead of time, since a replay may write no bytecode. A few files of the
 	@# dependencies are for newer Pythons, so a failure here is expected.
 	@$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib nanhunt || true
+	touch $@
+
+.venv-3.%/installed: requirements-dev.txt
+	$$(.ci/python 3.$*) -m venv .venv-3.$*
+	.venv-3.$*/bin/pip install --quiet --constraint requirements-dev.txt pytest pytest-xdist xxhash
 	touch $@
 
 .venv-stacks/installed: pyproject.toml fixtures/stacks/libraries.txt

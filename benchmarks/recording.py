@@ -1,6 +1,6 @@
 """What recording, replaying and hunting cost, each beside its baseline.
 
-python -m benchmarks.recording [mlp] [distilgpt2] [gpt2] [large] [growth] [hunt]
+python -m benchmarks.recording [mlp] [distilgpt2] [gpt2] [large] [growth] [images] [reading] [hunt]
 """
 
 import json
@@ -20,6 +20,12 @@ from tests.support import copy_case
 HERE = Path(__file__).parent
 PYTHON, NANHUNT = [sys.executable], [sys.executable, "-m", "nanhunt"]
 RECORD = [*NANHUNT, "record", "--", *PYTHON]
+
+PEAK_MEMORY = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def timed(folder: str | Path, *words: object, status: int = 0) -> tuple[float, str]:
@@ -95,6 +101,38 @@ def large() -> None:
             )
 
 
+def images() -> None:
+    """What batches of 154 MB, ten a second, add to the training thread and to the disk."""
+    for source in ("loader", "list"):
+        with tempfile.TemporaryDirectory() as folder:
+            plain, recorded = (
+                float(timed(folder, *words, HERE / "large_images.py", source)[1])
+                for words in (PYTHON, RECORD)
+            )
+            size = find_run(Path(folder, ".nanhunt")).size
+        print(
+            f"from a {source}: {(recorded - plain) * 1000:.1f} ms more, {size / 1e6:.0f} MB in all"
+        )
+
+
+def reading() -> None:
+    """The peak memory of commands that read a log of a million batches, over its size."""
+    with tempfile.TemporaryDirectory() as folder:
+        timed(folder, *RECORD, HERE / "workload.py", "mlp", 500)
+        log = find_run(Path(folder, ".nanhunt")).tracks[0].log_file
+        rows = list(map(json.loads, log.read_text().splitlines()))
+        with log.open("a") as file:
+            for batch in range(len(rows), 10**6):
+                row = rows[400 + batch % 100] | {"batch": batch, "samples": None}
+                print(json.dumps(row, separators=(",", ":")), file=file)
+        for words in (["timeline", "--json"], ["report", "--html", "page.html"]):
+            seconds, output = timed(folder, *PYTHON, "-c", PEAK_MEMORY, *NANHUNT, *words)
+            ratio = int(output) * 1024 / log.stat().st_size
+            print(
+                f"{words[0]}: {int(output) / 1024:.0f} MiB, {ratio:.1f}x the log, {seconds:.0f} s"
+            )
+
+
 def hunt() -> None:
     ratios = []
     for _ in range(3):
@@ -111,6 +149,8 @@ PARTS: dict[str, Callable[[], None]] = {
     "gpt2": lambda: overhead("gpt2", 300, rounds=3),
     "large": large,
     "growth": growth,
+    "images": images,
+    "reading": reading,
     "hunt": hunt,
 }
 

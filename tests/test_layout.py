@@ -1,6 +1,8 @@
 """Imports point one way, as docs/architecture.md lists the packages."""
 
 import ast
+import sys
+from collections import defaultdict
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -27,12 +29,10 @@ TOP_DOWN = (
 TORCH_OUTSIDE_THE_PROBE = {"hunt/reproducer.py", "runs/tensor_files.py", "audit/torchrun_ranks.py"}
 
 
-def imports(also_for_types=True):
+def imports():
     for path in sorted(PACKAGE.rglob("*.py")):
         file = path.relative_to(PACKAGE)
         tree = ast.parse(path.read_text())
-        if not also_for_types:
-            tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
         for node in ast.walk(tree):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
@@ -60,13 +60,36 @@ def test_only_the_probe_and_the_demo_import_torch():
     assert users == TORCH_OUTSIDE_THE_PROBE
 
 
-def test_no_module_imports_itself_in_a_circle():
-    files = {".".join(("nanhunt", *file.with_suffix("").parts)): file for file, _, _ in imports()}
-    needs = {module: set() for module in files}
-    for file, _, name in imports(also_for_types=False):
-        module = ".".join(("nanhunt", *file.with_suffix("").parts))
-        needs[module] |= {".".join(name), ".".join(name[:-1])} & files.keys()
+def test_nothing_imports_itself_in_a_circle():
+    """At every level: among a package's files and sub-packages, and for types too."""
+    needs = defaultdict(set)
+    for file, _, name in imports():
+        own, other = file.with_suffix("").parts, tuple(name[1:])
+        depth = next(
+            (n for n, pair in enumerate(zip(own, other, strict=False)) if len(set(pair)) > 1), None
+        )
+        if name[0] == "nanhunt" and depth is not None:
+            needs[own[: depth + 1]].add(other[: depth + 1])
     assert len(list(TopologicalSorter(needs).static_order())) > 200
+
+
+def test_the_machine_needs_no_torch_and_nothing_else_of_the_probe():
+    used = {
+        tuple(name[:3]) for file, _, name in imports() if file.parts[:2] == ("probe", "machine")
+    }
+    assert {name[1:] for name in used if name[0] == "nanhunt"} == {
+        ("probe", "machine"),
+        ("model", "frame"),
+    }
+    assert {name[0] for name in used} - {"nanhunt"} <= sys.stdlib_module_names
+
+
+def test_only_the_machine_touches_its_state():
+    """Others send it events, and read its properties."""
+    for path in (PACKAGE / "probe").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith("machine"):
+                assert isinstance(node.ctx, ast.Load) and not node.attr.startswith("_"), path
 
 
 def test_the_search_names_no_cause():

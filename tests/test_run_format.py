@@ -1,13 +1,17 @@
 """What a released version stored opens whole."""
 
-import json
 import math
+import platform
 import shutil
+from pathlib import Path
 
 import pytest
+import torch
 
 import nanhunt as api
 from nanhunt.model.recording import FORMAT
+from nanhunt.probe.loop.input_uses import InputUse
+from nanhunt.probe.player.substitutes import Substitutes
 from nanhunt.runs.run import Run
 from tests.support import FIXTURES, answer, nanhunt
 
@@ -16,12 +20,15 @@ SAMPLES = sorted(str(each.parent.relative_to(FOLDER)) for each in FOLDER.glob("*
 FAILED = [name for name in SAMPLES if not name.endswith("rewound")]
 
 
-def project(sample, folder):
-    run = shutil.copytree(FOLDER / sample, folder / "run")
-    manifest = json.loads((run / "manifest.json").read_text())
-    shutil.copy(FOLDER / manifest["command"][-1], folder)
-    (run / "manifest.json").write_text(json.dumps(manifest | {"directory": str(folder)}))
-    return folder
+def moved(sample, folder):
+    """The run, as if its project had been moved there."""
+    manifest = Run(FOLDER / sample).manifest
+    shutil.copy(FOLDER / manifest.command[-1], folder)
+    return shutil.copytree(FOLDER / sample, folder / ".nanhunt" / Path(manifest.folder).name)
+
+
+def this_processor():
+    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
 
 
 def test_every_format_has_samples():
@@ -44,7 +51,7 @@ def test_its_log_and_its_batches(sample):
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_it_replays(sample, tmp_path):
     options = ["--from-batch", "0", "--to-batch", "15"] if sample not in FAILED else []
-    found = answer(nanhunt(project(sample, tmp_path), "replay", "run", *options, "--json"))
+    found = answer(nanhunt(tmp_path, "replay", moved(sample, tmp_path), *options, "--json"))
     recorded_on = Run(FOLDER / sample).tracks[0].process.hardware
     # Another processor's kernels may round otherwise.
     assert found["replay"]["fidelity"] == "exact" or (
@@ -56,17 +63,19 @@ def test_it_replays(sample, tmp_path):
         assert (found["verdict"], found["replay"]["to_batch"]) == ("healthy", 15)
 
 
-def this_processor():
-    import platform
-
-    import torch
-
-    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-
-
 @pytest.mark.long
-@pytest.mark.parametrize("sample", [name for name in FAILED if "9561167" in name])
-def test_experiments_load_the_oldest_snapshots_and_feed_the_oldest_batches(sample, tmp_path):
-    found = answer(nanhunt(project(sample, tmp_path), "hunt", "run", "--quick", "--json"))
+def test_experiments_load_the_oldest_snapshots_and_feed_the_oldest_batches(tmp_path):
+    run = moved("format-1-9561167/loader", tmp_path)
+    found = answer(nanhunt(tmp_path, "hunt", run, "--quick", "--json"))
     assert any("from batch 0 to batch 104" in text for text in found["cause"]["observations"])
     assert found["cause"]["evidence"] == "tested"
+
+
+def test_the_oldest_frames_feed_their_tensors_in_the_order_of_use():
+    frame = Run(FOLDER / "format-1-9561167/no-loader").tracks[0].batch(1)
+    substitutes, use = (
+        Substitutes(lambda t: t, fit=False),
+        InputUse("k", "data", torch.ones(3, 1), True),
+    )
+    found = [substitutes.find(use, frame, 0) for _ in range(3)]
+    assert found == [*(("data", tree) for _, tree in frame.calls[0]["pairs"]), None]

@@ -106,6 +106,8 @@ class Process:
     alarms: list[int] | None = None
     # The size from which a fetch is hashed by a sample. None if each is hashed whole.
     sampled_above: int | None = LARGE_BATCH
+    # Whether its hashes of batches without a loader are of the tensors that a replay hashes.
+    has_call_hashes: bool = True
     compiled: bool = False
     # Ops that are known to give other results on each run.
     unrepeatable: list[str] = field(default_factory=list)

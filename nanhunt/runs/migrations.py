@@ -1,7 +1,7 @@
 """All that reads the run folders of older formats. Each function gives a document today's form.
 
-Version 0.1.0 wrote format 1 in two shapes. The earlier one lacks the manifest's `folder` and the
-frames' `given`. Keys that were merely added since then have defaults, and need nothing here.
+Version 0.1.0 wrote format 1 in two shapes. The earlier one lacks the manifest's `folder`, the
+process's `loaders` and the frames' `given`. Keys that were merely added have defaults.
 """
 
 import os
@@ -23,8 +23,8 @@ def manifest(document: Json, name: str) -> Json:
 def process(document: Json, format: int) -> Json:
     if format > 1:
         return document
-    # Every batch was hashed whole.
-    return document | {"sampled_above": None}
+    # Every batch was hashed whole. The earlier shape took other tensors for a batch's data.
+    return document | {"sampled_above": None, "has_call_hashes": "loaders" in document}
 
 
 def frame(document: Json, format: int) -> Json:

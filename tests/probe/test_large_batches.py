@@ -29,16 +29,28 @@ torch.manual_seed(0)
 model = torch.nn.Linear(3, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.05)
 loader = DataLoader(Images(), 4, shuffle=True, num_workers={workers})
-stream = (map(torch.stack, zip(*(Images()[n + k] for k in range(4)))) for n in range(0, 200, 4))
-for images, targets in {source}:
+for images, targets in loader:
     optimizer.zero_grad()
     (model(images[:, :, :8, :8].mean((2, 3))) - targets).square().mean().backward()
     optimizer.step()
 """
 
+FROM_NOWHERE = """
+import torch
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.MaxPool1d(1, 2**17), torch.nn.Linear(4, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0.05)
+for step in range(50):
+    signals = torch.full((4, 2**19), step % 7 / 7)
+    signals[1, 0] = float("nan") if step == 37 else 0
+    optimizer.zero_grad()
+    (model(signals) - 1).square().mean().backward()
+    optimizer.step()
+"""
 
-def record(folder, source="loader", workers=0):
-    (folder / "train.py").write_text(SCRIPT.format(source=source, workers=workers))
+
+def record(folder, workers=0):
+    (folder / "train.py").write_text(SCRIPT.format(workers=workers))
     process = nanhunt(folder, "record", "--", "python", "train.py")
     assert process.returncode == 0 and "recording stopped" not in process.stderr, process.stderr
     return process, find_run(folder / ".nanhunt")
@@ -58,7 +70,7 @@ def test_an_indexed_dataset_makes_them_again(tmp_path, workers):
 def test_a_tensor_that_is_left_out_hashes_as_one_that_is_stored(seed):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     dtype = rng.choice([torch.float32, torch.bfloat16, torch.uint8, torch.int64, torch.bool])
-    large = (torch.rand(rng.randint(60, 70), 1201, generator=generator) * 2).to(dtype)
+    large = torch.randint(2, (rng.randint(60, 70), 1201), generator=generator).to(dtype)
     batch = {"x": large.t() if seed % 2 else large, "label": torch.arange(3)}
     outline = packing.pack(batch, large=lambda tensor: {"omitted": Digest(tensor), "shape": []})
     assert "omitted" in outline["pairs"][0][1]

@@ -139,6 +139,8 @@ class Player(Listener):
         self._position += 1
         measured = batch.row(self._loop.non_finite_at_start, self._track.process.sampled_above)
         row = ReplayedRow(**vars(measured))
+        if not (batch.fetches or self._track.process.has_call_hashes):
+            row.inputs = row.labels = None
         if self._gauging:
             self._gauging.__exit__(None, None, None)
             row.gauges, self._gauging = self._gauging.gauges(), None

@@ -24,7 +24,7 @@ from nanhunt.units import size as shown
 # Bytes a second that are stored whole. Storing runs at about a gigabyte a second, and more of it
 # is worth while where nothing could make the data again.
 _RATE, _RATE_IF_LOST = 2**25, 2**27
-# So many are stored before the pace is known.
+# So many of those are stored before the pace is known.
 _FIRST = 2
 
 
@@ -74,7 +74,10 @@ class LargeBatches:
     def _omits(self, size: int, can_be_made: bool) -> bool:
         now = time.monotonic()
         self._began, self._bytes = self._began or now, self._bytes + size
-        allowed = _FIRST * size + (now - self._began) * (_RATE if can_be_made else _RATE_IF_LOST)
+        if can_be_made:
+            allowed = _RATE * (1 + now - self._began)
+        else:
+            allowed = _FIRST * size + _RATE_IF_LOST * (now - self._began)
         if self._bytes > allowed and can_be_made not in self._omitting:
             self._omitting.add(can_be_made)
             if not can_be_made:
