@@ -108,6 +108,8 @@ class Process:
     sampled_above: int | None = LARGE_BATCH
     # Whether its hashes of batches without a loader are of the tensors that a replay hashes.
     has_call_hashes: bool = True
+    # Whether the members of an ensemble, trained through the same lines, make one batch.
+    joins_ensembles: bool = True
     compiled: bool = False
     # Ops that are known to give other results on each run.
     unrepeatable: list[str] = field(default_factory=list)

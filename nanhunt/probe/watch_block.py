@@ -53,6 +53,7 @@ def joined(guard: str | None, factor: float | None) -> Iterator[tuple[Hooks, Pat
     recorder = hooks.loop.listener
     adding = guard is not None and options.guard is None
     if adding and isinstance(recorder, Recorder):
+        hooks.catch_up()
         own = Guard(hooks.loop, recorder, options._replace(guard=guard, guard_factor=factor))
         hooks.loop.listener = GuardedRecorder(recorder, own)
     try:

@@ -23,8 +23,12 @@ def manifest(document: Json, name: str) -> Json:
 def process(document: Json, format: int) -> Json:
     if format > 1:
         return document
-    # Every batch was hashed whole. The earlier shape took other tensors for a batch's data.
-    return document | {"sampled_above": None, "has_call_hashes": "loaders" in document}
+    # A replay must cut and hash the batches as the recording did.
+    return document | {
+        "sampled_above": None,
+        "joins_ensembles": False,
+        "has_call_hashes": "loaders" in document,
+    }
 
 
 def frame(document: Json, format: int) -> Json:

@@ -163,3 +163,15 @@ def test_each_model_of_a_sweep_has_its_number(has_loader):
             script.step(module, afresh=afresh and item == 1)
     assert script.exit() == [[1], [2]] * 5
     assert [turn.model for turn in script.turns[::2]] == [0, 1, 2, 3, 0]
+
+
+@pytest.mark.parametrize("as_recorded_today", [True, False])
+def test_an_ensemble_makes_one_batch_but_for_a_recording_that_cut_it(as_recorded_today):
+    script = Script(optimizers=3)
+    script.machine.on_recall([], as_recorded_today)
+    for item in script.loader([1, 2]):
+        for member in range(3):
+            script.call(member)
+            script.backward(item)
+            script.step(member)
+    assert script.exit() == ([[1] * 3, [2] * 3] if as_recorded_today else [[1]] * 3 + [[2]] * 3)

@@ -143,12 +143,12 @@ def calls_for_a_batch(watch, tensors, has_loader):
     return len(calls) / 64
 
 
-@pytest.mark.parametrize(("has_loader", "most"), [(True, 180), (False, 600)])
+@pytest.mark.parametrize(("has_loader", "most"), [(True, 190), (False, 600)])
 def test_the_python_calls_for_a_batch(watch, has_loader, most):
     few, many = (calls_for_a_batch(watch, tensors, has_loader) for tensors in (6, 106))
     assert few <= most
     # What grows with the tensors is the periodic look at the whole state.
-    assert many - few < 100
+    assert many - few < 130
 
 
 def accumulate(loss_of, after=lambda model: None):

@@ -121,7 +121,7 @@ class Batch:
 
     @property
     def loss(self) -> float | None:
-        return _sum_of(self.losses)
+        return sum_of(self.losses)
 
     @property
     def calls(self) -> list[Tree]:
@@ -180,7 +180,7 @@ class Batch:
             inputs=inputs,
             labels=labels,
             samples=samples if 0 < len(samples) <= MOST_LOGGED_SAMPLES else None,
-            loss=_sum_of(self.losses),
+            loss=sum_of(self.losses),
             passes=self.backwards,
             grad_norm=norm,
             grad_max=largest,
@@ -212,7 +212,7 @@ class Batch:
         for number, (name, losses) in self.shares.items():
             gradients = self.gradients.get(number)
             norm = None if gradients is None else gradients.sizes[0]
-            row.optimizers[name] = Share(_sum_of(self.losses[losses]), norm)
+            row.optimizers[name] = Share(sum_of(self.losses[losses]), norm)
         for name, value in self.metrics.items():
             row.metrics[name] = float(value)
         if self.evaluations:
@@ -238,7 +238,7 @@ def figure_of(loss: torch.Tensor) -> Figure:
     return loss.item().real if loss.is_cpu else to_host(loss)
 
 
-def _sum_of(losses: list[Figure]) -> float | None:
+def sum_of(losses: list[Figure]) -> float | None:
     if not losses:
         return None
     whole = 0.0

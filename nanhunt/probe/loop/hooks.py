@@ -1,7 +1,6 @@
 """The patches on torch that tell the loop what the script is doing."""
 
 import functools
-import inspect
 import os
 import sys
 import threading
@@ -41,7 +40,7 @@ class Hooks:
         self.loop = loop
         self.updates = Updates(loop)
         self.forward = Forward(loop, self.updates)
-        self.steady = Steady(loop, self._may_act)
+        self.steady = Steady(loop)
         self.active = True
         # True while the probe itself works, so that its ops are not taken for the script's.
         self.busy = False
@@ -75,15 +74,21 @@ class Hooks:
             torch_api.hide_from_compiler(caller, callees_too=False)
         undoing.append(register_optimizer_step_pre_hook(self._before_step).remove)
         undoing.append(register_optimizer_step_post_hook(self._after_step).remove)
-        methods: list[Any] = [Hooks.tell, Hooks._before_step, Hooks._after_step, Hooks.end_step]
-        for method in [*methods, *filter(inspect.isfunction, vars(Steady).values())]:
+        for method in (
+            Hooks.tell,
+            Hooks.quick,
+            Hooks._before_step,
+            Hooks._after_step,
+            Hooks.end_step,
+        ):
             torch_api.hide_from_compiler(method, callees_too=True)
         # This cannot be undone, so it must not keep the script's model alive.
         stop = weakref.WeakMethod(self.stop)
         os.register_at_fork(after_in_child=lambda: (method := stop()) and method())
 
     def stop(self) -> None:
-        self.active, self.around_module, self.steady.on = False, None, False
+        self.active, self.around_module = False, None
+        self.steady.on, self.steady.seen = False, None
 
     def finish(self, ending: Ending) -> None:
         if ending.error:
@@ -122,6 +127,26 @@ class Hooks:
             set_compiler(compiler)
             self.busy = False
 
+    def quick(self, event: Callable[..., Result], *args: Any) -> Result | None:
+        """Offer an event to the fast path, which does without most of what `tell` sets up."""
+        steady = self.steady
+        if not (steady.on or steady.seen is not None) or self.busy or get_ident() != self.thread:
+            return None
+        if not self.loop.on_cpu and _is_capturing():
+            return None
+        self.busy = True
+        try:
+            return event(steady, *args)
+        except Exception:
+            # The general path meets the same fault, and reports it.
+            return None
+        finally:
+            self.busy = False
+
+    def catch_up(self) -> None:
+        """Bring the machine up to date, after the fast path or a step that raised."""
+        self.tell(lambda: None)
+
     def saved(self, path: str, step: int | None, content: Any) -> None:
         self.tell(self.updates.look_for_update)
         self.tell(self.loop.listener.saved, path, step, content)
@@ -134,10 +159,10 @@ class Hooks:
             self.loop.listener.failed(NanhuntError(_SEVERAL_THREADS if foreign else _CAPTURED))
             return False
         if self._steps:
-            # That drops those that have failed. An optimizer may also wrap another.
-            self.tell(bool)
+            # Either an earlier step has failed, or this optimizer lies inside another.
+            self.catch_up()
         outermost = not self._steps
-        if outermost and not self.steady.before_step(optimizer, callable(closure)):
+        if outermost and not self.quick(Steady.before_step, optimizer, callable(closure)):
             self.tell(self.updates.before_step, optimizer, callable(closure))
         self._steps.begin(optimizer, sys._getframe(callers))
         if self.ops.in_use:
@@ -145,13 +170,12 @@ class Hooks:
         return outermost
 
     def end_step(self, optimizer: Optimizer, *, updated: bool) -> None:
-        if self.active and self._steps.end() and not self.steady.after_step(optimizer, updated):
+        if (
+            self.active
+            and self._steps.end()
+            and not self.quick(Steady.after_step, optimizer, updated)
+        ):
             self.tell(self.updates.after_step, optimizer, updated)
-
-    def _may_act(self) -> bool:
-        """Whether the fast path may. It does without the rest of what `tell` sets up."""
-        is_own = get_ident() == self.thread and not self.busy
-        return is_own and (self.loop.on_cpu or not _is_capturing())
 
     def _is_autograd(self) -> bool:
         """It has a thread for each device, and the script's own waits for it."""
@@ -177,7 +201,7 @@ class Hooks:
         original(module, *args, **kwargs)
         if self.steady.on:
             # The queue needs the optimizer, which a new module may set free.
-            self.tell(bool)
+            self.catch_up()
         if self.active and not self.busy:
             self.loop.registry.add_module(module)
 
@@ -210,7 +234,7 @@ class Hooks:
             return self.around_module(original, module, args, kwargs)
         self.depth += 1
         try:
-            call = self.steady.before_call(module, arguments := (args, kwargs))
+            call = self.quick(Steady.before_call, module, arguments := (args, kwargs))
             if call is None and (call := self.tell(self.forward.before_call, module, arguments)):
                 args, kwargs = call.arguments
             if self.around_module is None:
@@ -219,7 +243,7 @@ class Hooks:
                 output = self.around_module(original, module, args, kwargs)
         finally:
             self.depth -= 1
-        if call and not self.steady.after_call(call, output):
+        if call and not self.quick(Steady.after_call, call, output):
             self.tell(self.forward.after_call, call, output)
         return output
 
@@ -243,7 +267,7 @@ class Hooks:
         else:
             is_weighted = (args[0] if args else kwargs.get("grad_tensors")) is not None
             self._run_backward(loss, is_weighted, original, (tensors, *args), kwargs)
-            if not self.steady.after_backward():
+            if not self.quick(Steady.after_backward):
                 self.tell(self.updates.after_backward)
 
     def _run_backward(
@@ -251,7 +275,7 @@ class Hooks:
     ) -> Any:
         self.depth += 1
         try:
-            if not self.steady.before_backward(loss):
+            if not self.quick(Steady.before_backward, loss):
                 self.tell(self.updates.before_backward, loss, is_weighted)
             self._in_backward = True
             return run(*args, **kwargs)
@@ -276,7 +300,7 @@ class Hooks:
         return original(outputs, *args, **kwargs)
 
     def _zero_grad(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not (self.depth or self.steady.zeroed()):
+        if not (self.depth or self.quick(Steady.zeroed)):
             self.tell(self.updates.zeroed)
         return self._unwatched(original, args, kwargs)
 
@@ -299,14 +323,14 @@ class Hooks:
     def _clip_norm(
         self, original: Any, parameters: Any, max_norm: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if not self.steady.clipping("norm", max_norm):
+        if not self.quick(Steady.clipping, "norm", max_norm):
             self.tell(self.updates.clipping, "norm", max_norm)
         return self._unwatched(original, (parameters, max_norm, *args), kwargs)
 
     def _clip_value(
         self, original: Any, parameters: Any, clip_value: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if not self.steady.clipping("value", clip_value):
+        if not self.quick(Steady.clipping, "value", clip_value):
             self.tell(self.updates.clipping, "value", clip_value)
         return self._unwatched(original, (parameters, clip_value, *args), kwargs)
 

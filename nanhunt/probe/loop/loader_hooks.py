@@ -11,6 +11,7 @@ from nanhunt.model.frame import EpochPlace
 from nanhunt.probe import torch_api
 from nanhunt.probe.loop.dataset_indices import plain_indices, sources_of
 from nanhunt.probe.loop.hooks import Hooks
+from nanhunt.probe.loop.steady import Steady
 from nanhunt.probe.machine.fetches import Fetch, Loader
 from nanhunt.probe.patching import wrap
 
@@ -40,10 +41,10 @@ class LoaderHooks:
 
     def _next(self, original: Any, iterator: Any) -> Any:
         hooks, iteration, loader = self._hooks, _iteration_of(iterator), None
-        steady, listener = hooks.steady, hooks.loop.listener
+        listener = hooks.loop.listener
         fetch = Fetch.new(EpochPlace(*torch_api.loader_workers(iterator), iteration.position))
         if not hooks.depth and torch.is_grad_enabled():
-            loader = steady.before_fetch(iteration.number)
+            loader = hooks.quick(Steady.before_fetch, iteration.number)
             loader = loader or hooks.tell(hooks.forward.before_fetch, iterator, iteration.number)
         if loader and listener.steers and (supplied := hooks.tell(listener.supply, loader)):
             fetch, value = supplied
@@ -51,7 +52,7 @@ class LoaderHooks:
             if loader and not fetch.place.workers:
                 iteration.fetch, fetch.before = fetch, {}
             value = self._fetch(original, iterator, iteration, fetch)
-        if loader and not steady.after_fetch(fetch, value):
+        if loader and not hooks.quick(Steady.after_fetch, fetch, value):
             (value,) = hooks.tell(self._fetched, loader, fetch, value) or [value]
         if fetch.end:
             raise StopIteration
@@ -66,11 +67,11 @@ class LoaderHooks:
     def _next_index(self, original: Any, iterator: Any) -> Any:
         hooks, indices, iteration = self._hooks, original(iterator), _iteration_of(iterator)
         iteration.indices.append(indices)
-        # Only now, since the sampler may have drawn as well.
-        if iteration.fetch is not None and not hooks.steady.on:
-            iteration.fetch.before = hooks.tell(hooks.loop.randomness.capture)
-        elif iteration.fetch is not None:
-            iteration.fetch.before = hooks.steady.states_before_fetch()
+        if (fetch := iteration.fetch) is not None:
+            # Only now, since the sampler may have drawn as well.
+            fetch.before = hooks.quick(Steady.states_before_fetch)
+            if fetch.before is None:
+                fetch.before = hooks.tell(hooks.loop.randomness.capture) or {}
         return indices
 
     def _fetch(self, original: Any, iterator: Any, iteration: _Iteration, fetch: Fetch) -> Any:

@@ -5,14 +5,13 @@ expected one, and takes the figures that cannot wait. The machine and the listen
 turns in a burst, which costs a fraction of hearing them between the script's ops. Any surprise
 brings that burst at once, and the general path goes on from the very event.
 
-Each method named after an event returns whether it has dealt with it. If it has not, the hook
-takes the general path, which is also the one that reports a fault in measuring.
+Each method named after an event returns whether it has dealt with it. If it has not, or if it
+raises, the hook takes the general path. So a method moves on in the plan only as its last act.
 """
 
 import re
 import time
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -51,8 +50,8 @@ class _Event(NamedTuple):
 
 
 class Steady:
-    def __init__(self, loop: Loop, may_act: Callable[[], bool]) -> None:
-        self._loop, self._machine, self._may_act = loop, loop.machine, may_act
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self._machine = loop, loop.machine
         # Whether it is dealing with the events.
         self.on = False
         self._plan: list[_Event] = []
@@ -60,7 +59,7 @@ class Steady:
         # How many turns the plan has served, and whether its fetch drew random numbers.
         self._served, self._draws = 0, False
         # The events of the turn that is being learned.
-        self._seen: list[_Event] | None = None
+        self.seen: list[_Event] | None = None
         self._revision, self._first_try, self._wait = -1, 0, 1
         # Of the present stretch: its turns, and how far into the plan the last of them has come.
         self._turns: list[Repeat] = []
@@ -70,7 +69,7 @@ class Steady:
 
     def offer(self, loader: Loader, fetch: Fetch, value: Any) -> None:
         """The general path has seen a fetch. Take over from here, or else learn this turn."""
-        loop, seen, self._seen = self._loop, self._seen, None
+        loop, seen, self.seen = self._loop, self.seen, None
         if (batch := loop.batch) is None or batch.number < self._first_try:
             return
         if seen is not None:
@@ -84,7 +83,7 @@ class Steady:
             self._stretch = stretch
             self._deadline = time.monotonic() - loop.began + stretch.seconds
         else:
-            self._seen, self._revision = [], loop.registry.revision
+            self.seen, self._revision = [], loop.registry.revision
 
     def catch_up(self) -> None:
         """Tell the machine what it has missed, and leave what follows to the general path."""
@@ -109,110 +108,97 @@ class Steady:
             is_over = len(self._turns) > self._stretch.batches or seconds > self._deadline
             if is_over or iterator != self._loader.iterator:
                 return None
-        return self._loader if self._expects("f") else None
+        if not self._expects("f"):
+            return None
+        self._position += 1
+        return self._loader
 
-    def states_before_fetch(self) -> RngStates:
+    def states_before_fetch(self) -> RngStates | None:
+        if not self.on:
+            return None
         return self._loop.randomness.capture() if self._draws else {}
 
     def after_fetch(self, fetch: Fetch, value: Any) -> bool:
         if not self._expects("F"):
             return False
         before = self._turns[-1]
-        try:
-            if (contents := before.layout.contents_of(value)) is None:
-                return self._decline()
-            fetch.note_states(self._loop.randomness.capture())
-        except Exception:
-            return self._decline()
+        if (contents := before.layout.contents_of(value)) is None:
+            return False
+        fetch.note_states(self._loop.randomness.capture())
+        turn = Repeat(before.number + 1, fetch, before.layout, contents, [])
         fetch.loader, self._position = 0, 0
-        self._turns.append(Repeat(before.number + 1, fetch, before.layout, contents, []))
+        self._turns += [turn]
         return True
 
     def zeroed(self) -> bool:
-        return self._expects("z")
+        return self._expects("z") and self._move_on()
 
     def before_call(self, module: nn.Module, arguments: Any) -> Call | None:
-        if not self._expects(
-            "c", (weakref.ref(module), module.training, torch.is_grad_enabled()), module
-        ):
+        key = (weakref.ref(module), module.training, torch.is_grad_enabled())
+        if not self._expects("c", key, module):
             return None
-        callee = self._plan[self._position - 1].callee
+        callee = self._plan[self._position].callee
+        self._position += 1
         return Call(arguments, Purpose.TRAINING, callee is not None and callee.has_weights, None)
 
     def after_call(self, call: Call, output: Any) -> bool:
         if not self._expects("C"):
             return False
-        try:
-            if call.has_weights:
-                self._turns[-1].outputs.append(largest_in(output))
-        except Exception:
-            return self._decline()
-        return True
+        if call.has_weights:
+            self._turns[-1].outputs.append(largest_in(output))
+        return self._move_on()
 
     def before_backward(self, loss: torch.Tensor) -> bool:
-        if not self._expects("b"):
+        if not self._expects("b") or self._loop.instruments.left_gradient() is not None:
             return False
-        try:
-            if self._loop.instruments.left_gradient() is not None or loss.is_complex():
-                return self._decline()
-            self._turns[-1].loss = figure_of(loss)
-        except Exception:
-            return self._decline()
-        return True
+        self._turns[-1].loss = figure_of(loss)
+        return self._move_on()
 
     def after_backward(self) -> bool:
         if not self._expects("B"):
             return False
         loop = self._loop
-        try:
-            if len(self._turns) > 1 and (before := self._turns[-2].gradients):
-                gradients = loop.instruments.gradients_again(before)
-            else:
-                gradients = loop.instruments.gradients_of(0, loop.registry.optimizers[0], None)
-        except Exception:
-            return self._decline()
+        if len(self._turns) > 1 and (before := self._turns[-2].gradients):
+            gradients = loop.instruments.gradients_again(before)
+        else:
+            gradients = loop.instruments.gradients_of(0, loop.registry.optimizers[0], None)
         is_calm = not loop.on_cpu or gradients.sizes[0] < self._stretch.highest_norm
         if not (is_calm and gradients.parameters):
-            return self._decline()
+            return False
         self._turns[-1].gradients = gradients
         loop.passes_queued += 1
-        return True
+        return self._move_on()
 
     def clipping(self, kind: str, limit: Any) -> bool:
         if not isinstance(limit, (int, float)):
             return self._expects("x")
-        return self._expects("l", (kind, float(limit)))
+        return self._expects("l", (kind, float(limit))) and self._move_on()
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> bool:
-        return self._expects("x" if has_closure else "s", weakref.ref(optimizer))
+        letter = "x" if has_closure else "s"
+        return self._expects(letter, weakref.ref(optimizer)) and self._move_on()
 
     def after_step(self, optimizer: Optimizer, updated: bool) -> bool:
         if not (updated and self._expects("S")):
             return False
-        try:
-            self._turns[-1].settings = group_settings(optimizer)
-        except Exception:
-            return self._decline()
-        return True
+        self._turns[-1].settings = group_settings(optimizer)
+        return self._move_on()
 
     def _expects(self, letter: str, key: Any = None, module: nn.Module | None = None) -> bool:
-        """Move on in the plan if this is its next event. While a turn is learned, note it."""
+        """Whether this is the plan's next event. While a turn is being learned, note it."""
         if self.on:
             event = self._plan[self._position]
-            if event.letter == letter and event.key == key and self._may_act():
-                self._position += 1
-                return True
-        elif self._seen is not None and self._may_act():
+            return event.letter == letter and bool(event.key == key)
+        if self.seen is not None:
             callee = None if module is None else self._loop.parts.callee(module)
-            self._seen.append(_Event(letter, key, call_sites.here(), callee))
-            if len(self._seen) > _MOST_EVENTS:
+            self.seen.append(_Event(letter, key, call_sites.here(), callee))
+            if len(self.seen) > _MOST_EVENTS:
                 self._give_up()
         return False
 
-    def _decline(self) -> bool:
-        """The event was the expected one, but its figures are not."""
-        self._position -= 1
-        return False
+    def _move_on(self) -> bool:
+        self._position += 1
+        return True
 
     def _is_plain(self, loader: Loader, fetch: Fetch) -> bool:
         loop = self._loop
@@ -240,7 +226,7 @@ class Steady:
     def _give_up(self) -> None:
         self._wait = 1 if self._served >= _WORTH_WHILE else 2 * self._wait
         self._first_try = self._machine.turns_begun + self._wait
-        self._plan, self._seen, self._served = [], None, 0
+        self._plan, self.seen, self._served = [], None, 0
 
     def _fill_batch(self, turn: Repeat, events: list[_Event]) -> Batch:
         batch, self._loop.seconds = self._loop.batch, turn.seconds

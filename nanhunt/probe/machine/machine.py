@@ -97,9 +97,9 @@ class LoopMachine:
             return True
         return not self._in_step and self._turns.is_over(turn)
 
-    def on_recall(self, loaders: list[tuple[list[str], int]]) -> None:
-        """In a replay: each training loader's uses and lookahead, as they were recorded."""
-        self._fetches.recalled = loaders
+    def on_recall(self, loaders: list[tuple[list[str], int]], joins_ensembles: bool) -> None:
+        """In a replay: each training loader's uses and lookahead, and how turns were cut."""
+        self._fetches.recalled, self._turns.joins_ensembles = loaders, joins_ensembles
 
     def on_optimizers(self, count: int, has_stand_in: bool) -> None:
         """The optimizers that are alive have changed."""
@@ -337,7 +337,7 @@ class LoopMachine:
             self._trains_in_eval_mode = True
         if callee.part is not None:
             self._models.parts.add(callee.part)
-            turn.awaits_backward = bool(turn.stepped)
+            turn.awaits_backward = bool(turn.stepped) and self._turns.joins_ensembles
         if turn.first_callee is None:
             turn.first_callee, turn.call_site = callee, self._locate()
             self._begin_forward(turn)

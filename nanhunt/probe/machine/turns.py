@@ -33,6 +33,7 @@ class Turns:
         self._locate = locate
         # How many optimizers are alive, and whether one of them stands in for updates by hand.
         self.optimizers, self.has_stand_in = 0, False
+        self.joins_ensembles = True
         # The backward passes that have led to an update. Others serve something else.
         self._training_passes: set[Site] = set()
         self._last_call: Site | None = None
@@ -41,7 +42,7 @@ class Turns:
 
     def closed(self, turn: Progress) -> None:
         self._last_call = turn.call_site
-        if turn.first_callee and turn.stepped:
+        if turn.first_callee and turn.stepped and self.joins_ensembles:
             self._ensembles.setdefault(turn.first_callee.part, turn.stepped)
         if turn.stepped and turn.backward_site is not None:
             self._training_passes.add(turn.backward_site)

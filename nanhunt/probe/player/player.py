@@ -77,7 +77,8 @@ class Player(Listener):
         self._fetched: list[tuple[Fetch, Any]] = []
         self._saves: deque[str] = deque()
         loaders = zip_longest(track.process.loaders, track.process.lookaheads)
-        self._loop.machine.on_recall([(uses or [], ahead or 0) for uses, ahead in loaders])
+        recalled = [(uses or [], ahead or 0) for uses, ahead in loaders]
+        self._loop.machine.on_recall(recalled, track.process.joins_ensembles)
         if options.endless:
             wrap(DataLoader, "__len__", _length_for_trainers)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from nanhunt.model.codec import to_json
 from nanhunt.model.row import Row
-from nanhunt.probe.loop.batch import MOST_LOGGED_SAMPLES, Repeat, rate_of
+from nanhunt.probe.loop.batch import MOST_LOGGED_SAMPLES, Repeat, rate_of, sum_of
 from nanhunt.probe.values.readings import largest_outputs
 from nanhunt.runs.frames import FrameSeries, Template, compact
 from nanhunt.runs.jsonfiles import dumps
@@ -31,7 +31,7 @@ def rows_of(repeats: list[Repeat], like: Row) -> Iterator[tuple[Row, bytes]]:
         row.inputs, row.labels = repeat.layout.hashes_of(repeat.contents)
         indices = repeat.fetch.indices
         row.samples = indices if indices and len(indices) <= MOST_LOGGED_SAMPLES else None
-        loss = row.loss = 0.0 + float(repeat.loss)
+        loss = row.loss = sum_of([repeat.loss]) or 0.0
         norm, largest = row.grad_norm, row.grad_max = repeat.gradients.sizes
         row.output_max = output
         clipped = row.clip is not None and is_clipped(row.clip, norm, largest)
