@@ -183,7 +183,9 @@ class Attempt:
             return [], []
         first, last = self.restart.batch, self.window.last
         if self.window.follow_from is None and not self.window.stop:
-            spare = (n for n in range(last + 1, last + 1 + SPARE_BATCHES) if track.keeps(last, n))
+            # A recording that was cut off may have stored batches that its log lacks.
+            end = min(last + 1 + SPARE_BATCHES, len(track.rows))
+            spare = (n for n in range(last + 1, end) if track.keeps(last, n))
             batches = [*range(first, last + 1), *spare]
             return batches, batches
         # Past the log's end, on the batches that led up to it.

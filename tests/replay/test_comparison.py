@@ -45,7 +45,7 @@ def test_identical_means_every_bit_and_takes_nan_for_nan():
 
 def track(snapshots, kept, data=None):
     def batch(number):
-        return Frame(number, [], None, None, [data], {})
+        return Frame(number, [], None, None, [data], {}, [])
 
     return SimpleNamespace(snapshots=snapshots, kept=set(kept), fingerprints={}, batch=batch)
 
