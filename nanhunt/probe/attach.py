@@ -4,6 +4,7 @@ from nanhunt.probe.loop import deepspeed
 from nanhunt.probe.loop.hooks import Hooks
 from nanhunt.probe.loop.loader_hooks import LoaderHooks
 from nanhunt.probe.loop.loop import Loop
+from nanhunt.probe.loop.optimizer_hooks import OptimizerHooks
 from nanhunt.probe.options import ProbeOptions
 from nanhunt.probe.player import single_rank
 from nanhunt.probe.process import conditions, determinism, exit_hooks, save_hooks
@@ -62,3 +63,4 @@ def _install_player(hooks: Hooks, track: Track, options: ProbeOptions) -> None:
 def _install(hooks: Hooks) -> None:
     hooks.install()
     LoaderHooks(hooks).install()
+    OptimizerHooks(hooks).install()

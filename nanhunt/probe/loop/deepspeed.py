@@ -4,6 +4,7 @@ It steps its torch optimizer once for each parameter group, or not at all after 
 keeps the gradients and the loss scale to itself.
 """
 
+import sys
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ def install(hooks: Hooks) -> None:
             original(engine, *args, **kwargs)
             return
         hooks.loop.hides_gradients = True
-        hooks.begin_step(engine.basic_optimizer)
+        hooks.begin_step(engine.basic_optimizer, sys._getframe(), has_closure=False)
         original(engine, *args, **kwargs)
         hooks.tell(lambda: hooks.updates.norm_reported(engine.get_global_grad_norm()))
         overflowed = getattr(engine.optimizer, "overflow", False)

@@ -1,22 +1,18 @@
-"""The patches on torch that tell the loop what the script is doing."""
+"""The patches on modules and autograd, and the way by which every patch reaches the probe."""
 
 import functools
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable
 from threading import get_ident
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from nanhunt.errors import NanhuntError
 from nanhunt.model.recording import Ending
@@ -27,7 +23,7 @@ from nanhunt.probe.loop.op_mode import OpMode
 from nanhunt.probe.loop.open_steps import OpenSteps
 from nanhunt.probe.loop.steady import Steady
 from nanhunt.probe.loop.updates import Updates
-from nanhunt.probe.patching import put, undoing, wrap
+from nanhunt.probe.patching import put, wrap
 from nanhunt.probe.torch_api import is_transforming, is_under_study, set_compiler, set_grad_enabled
 
 Result = TypeVar("Result")
@@ -52,7 +48,7 @@ class Hooks:
         self.thread = get_ident()
         self.ops = OpMode(self._op)
         self._claiming = threading.RLock()
-        self._steps = OpenSteps()
+        self.steps = OpenSteps()
         self._in_backward = False
 
     def install(self) -> None:
@@ -60,27 +56,11 @@ class Hooks:
             wrap(nn.Module, name, self._module_made)
             wrap(Optimizer, name, self._optimizer_made)
         put(nn.Module, "__call__", self._calling(nn.Module.__call__))
-        wrap(nn.Module, "zero_grad", self._zero_grad)
-        wrap(Optimizer, "zero_grad", self._zero_grad)
         wrap(torch.autograd, "backward", self._backward)
         wrap(torch.autograd, torch_api.RUN_BACKWARD, self._differentiate)
-        wrap(torch.amp.GradScaler, "scale", self._scale)
-        wrap(torch.amp.GradScaler, "unscale_", self._unscale)
-        wrap(torch.amp.GradScaler, "step", self._scaler_step)
-        for owner in (nn.utils, nn.utils.clip_grad):
-            wrap(owner, "clip_grad_norm_", self._clip_norm)
-            wrap(owner, "clip_grad_value_", self._clip_value)
-        for caller in (Hooks._op, Hooks._call, Hooks._unwatched):
+        for caller in (Hooks._op, Hooks._call, Hooks._run_backward):
             torch_api.hide_from_compiler(caller, callees_too=False)
-        undoing.append(register_optimizer_step_pre_hook(self._before_step).remove)
-        undoing.append(register_optimizer_step_post_hook(self._after_step).remove)
-        for method in (
-            Hooks.tell,
-            Hooks.quick,
-            Hooks._before_step,
-            Hooks._after_step,
-            Hooks.end_step,
-        ):
+        for method in (Hooks.tell, Hooks.quick, Hooks.begin_step, Hooks.end_step):
             torch_api.hide_from_compiler(method, callees_too=True)
         # This cannot be undone, so it must not keep the script's model alive.
         stop = weakref.WeakMethod(self.stop)
@@ -93,7 +73,7 @@ class Hooks:
     def finish(self, ending: Ending) -> None:
         if ending.error:
             # The script has died in its step, so the batch is unfinished.
-            self._steps.clear()
+            self.steps.clear()
         self.tell(lambda: self.updates.look_for_update(turn_is_over=True))
         self.tell(self.loop.finish, ending)
         self.stop()
@@ -113,7 +93,7 @@ class Hooks:
         try:
             if self.steady.on:
                 self.steady.catch_up()
-            if self._steps and (failed := self._steps.take_failed()):
+            if self.steps and (failed := self.steps.take_failed()):
                 self.updates.after_step(failed, False)
             return event(*args)
         except Exception as error:
@@ -151,20 +131,20 @@ class Hooks:
         self.tell(self.updates.look_for_update)
         self.tell(self.loop.listener.saved, path, step, content)
 
-    def begin_step(self, optimizer: Optimizer, closure: Any = None, callers: int = 1) -> bool:
-        """Whether it is the outermost step. It lasts while the frame so many calls up does."""
+    def begin_step(self, optimizer: Optimizer, frame: FrameType, *, has_closure: bool) -> bool:
+        """Whether it is the outermost step. It lasts for as long as that frame runs."""
         foreign = get_ident() != self.thread and not self._in_backward
         if foreign or (not self.loop.on_cpu and _is_capturing()):
             self.stop()
             self.loop.listener.failed(NanhuntError(_SEVERAL_THREADS if foreign else _CAPTURED))
             return False
-        if self._steps:
+        if self.steps:
             # Either an earlier step has failed, or this optimizer lies inside another.
             self.catch_up()
-        outermost = not self._steps
-        if outermost and not self.quick(Steady.before_step, optimizer, callable(closure)):
-            self.tell(self.updates.before_step, optimizer, callable(closure))
-        self._steps.begin(optimizer, sys._getframe(callers))
+        outermost = not self.steps
+        if outermost and not self.quick(Steady.before_step, optimizer, has_closure):
+            self.tell(self.updates.before_step, optimizer, has_closure)
+        self.steps.begin(optimizer, frame)
         if self.ops.in_use:
             self.ops.switch_off()
         return outermost
@@ -172,7 +152,7 @@ class Hooks:
     def end_step(self, optimizer: Optimizer, *, updated: bool) -> None:
         if (
             self.active
-            and self._steps.end()
+            and self.steps.end()
             and not self.quick(Steady.after_step, optimizer, updated)
         ):
             self.tell(self.updates.after_step, optimizer, updated)
@@ -183,18 +163,7 @@ class Hooks:
 
     def _watch_ops(self) -> None:
         """Data or an update may lie in what the script does outside its modules."""
-        if self.active and not self.depth and not self._steps.is_updating:
-            self.ops.switch_on()
-
-    def _unwatched(self, original: Any, args: Any, kwargs: Any) -> Any:
-        """torch's own loops over the parameters hold no data, and watching them is slow."""
-        if not (self.ops.in_use and self.ops.switch_off()):
-            return original(*args, **kwargs)
-        self.depth += 1
-        try:
-            return original(*args, **kwargs)
-        finally:
-            self.depth -= 1
+        if self.active and not self.depth and not self.steps.is_updating:
             self.ops.switch_on()
 
     def _module_made(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -298,66 +267,6 @@ class Hooks:
                 self.tell(self.updates.after_backward, by_id)
                 return gradients
         return original(outputs, *args, **kwargs)
-
-    def _zero_grad(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not (self.depth or self.quick(Steady.zeroed)):
-            self.tell(self.updates.zeroed)
-        return self._unwatched(original, args, kwargs)
-
-    def _scale(self, original: Any, scaler: Any, outputs: Any) -> Any:
-        scaled = original(scaler, outputs)
-        self.tell(self.updates.scaled, scaler, outputs)
-        return scaled
-
-    def _unscale(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self.tell(self.updates.unscaling)
-        return self._unwatched(original, args, kwargs)
-
-    def _scaler_step(
-        self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        result = original(scaler, optimizer, *args, **kwargs)
-        self.tell(self.updates.after_scaler_step, optimizer)
-        return result
-
-    def _clip_norm(
-        self, original: Any, parameters: Any, max_norm: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not self.quick(Steady.clipping, "norm", max_norm):
-            self.tell(self.updates.clipping, "norm", max_norm)
-        return self._unwatched(original, (parameters, max_norm, *args), kwargs)
-
-    def _clip_value(
-        self, original: Any, parameters: Any, clip_value: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not self.quick(Steady.clipping, "value", clip_value):
-            self.tell(self.updates.clipping, "value", clip_value)
-        return self._unwatched(original, (parameters, clip_value, *args), kwargs)
-
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if is_compiling() or not self.active:
-            return None
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not (self.begin_step(optimizer, closure, callers=2) and callable(closure)):
-            return None
-
-        def watched_closure(*given: Any, **named: Any) -> Any:
-            self._steps.in_closure = True
-            self.tell(self.updates.before_closure)
-            try:
-                result = closure(*given, **named)
-            finally:
-                self._steps.in_closure = False
-            self.tell(self.updates.after_closure, optimizer)
-            return result
-
-        if len(args) > 1:
-            return (args[0], watched_closure, *args[2:]), kwargs
-        return args, kwargs | {"closure": watched_closure}
-
-    def _after_step(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
-        if not is_compiling():
-            self.end_step(optimizer, updated=True)
 
 
 def _is_capturing() -> bool:

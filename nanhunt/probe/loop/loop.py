@@ -153,7 +153,9 @@ class Loop:
     def _announce(self, batch: Batch) -> None:
         batch.announced = True
         self.listener.opened(batch)
-        self.instruments.at_start(batch)
+        # One that is heard of late may have made its update already.
+        if self.seconds is None:
+            self.instruments.at_start(batch)
 
     def _survey(self) -> None:
         registry = self.registry

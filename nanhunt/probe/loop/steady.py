@@ -9,6 +9,7 @@ Each method named after an event returns whether it has dealt with it. If it has
 raises, the hook takes the general path. So a method moves on in the plan only as its last act.
 """
 
+import math
 import re
 import time
 import weakref
@@ -151,7 +152,9 @@ class Steady:
     def before_backward(self, loss: torch.Tensor) -> bool:
         if not self._expects("b") or self._loop.instruments.left_gradient() is not None:
             return False
-        self._turns[-1].loss = figure_of(loss)
+        if isinstance(figure := figure_of(loss), float) and not math.isfinite(figure):
+            return False
+        self._turns[-1].loss = figure
         return self._move_on()
 
     def after_backward(self) -> bool:

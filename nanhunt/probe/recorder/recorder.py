@@ -2,9 +2,6 @@
 
 import math
 import os
-import signal
-import sys
-from collections import deque
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,26 +13,23 @@ from torch.optim import Optimizer
 from nanhunt.model.codec import to_json
 from nanhunt.model.frame import Tree
 from nanhunt.model.recording import LARGE_BATCH, Ending, Process
-from nanhunt.model.row import Row, is_finite
+from nanhunt.model.row import is_finite
 from nanhunt.probe import ranks, torch_api
 from nanhunt.probe.faults import warn, warn_stopped
-from nanhunt.probe.loop.batch import Batch, Repeat
-from nanhunt.probe.loop.layer_index import LayerIndex
+from nanhunt.probe.loop.batch import Batch
 from nanhunt.probe.loop.listener import Listener, Stretch
 from nanhunt.probe.loop.loop import Loop
 from nanhunt.probe.machine.fetches import Fetch
 from nanhunt.probe.options import ProbeOptions
 from nanhunt.probe.process import conditions, determinism, file_notes
-from nanhunt.probe.recorder.batch_files import BatchFiles, write_whole
 from nanhunt.probe.recorder.headroom import Headroom
-from nanhunt.probe.recorder.large_batches import LargeBatches, restore_omitted
-from nanhunt.probe.recorder.repeats import rows_of
-from nanhunt.probe.recorder.retention import AFTERMATH, Retention, Stored
+from nanhunt.probe.recorder.large_batches import LargeBatches
+from nanhunt.probe.recorder.retention import Retention, Stored
 from nanhunt.probe.recorder.save_notes import SaveNotes, holds_weights
 from nanhunt.probe.recorder.snapshots import EARLY_BATCHES, Snapshots
 from nanhunt.probe.recorder.step_counter import StepCounter
-from nanhunt.probe.recorder.trend_log import TrendLog
 from nanhunt.probe.recorder.worker_states import WorkerStates
+from nanhunt.probe.recorder.writer import Writer
 from nanhunt.probe.state import snapshot
 from nanhunt.probe.state.reading import StateReading
 from nanhunt.probe.values import packing
@@ -43,13 +37,11 @@ from nanhunt.probe.values.readings import largest_output
 from nanhunt.probe.values.tensors import Fence, is_accelerator
 from nanhunt.runs import frames
 from nanhunt.runs.jsonfiles import write_document
-from nanhunt.runs.log import line_of
 from nanhunt.runs.nodes import join
 from nanhunt.runs.room import is_lack_of_room
 from nanhunt.runs.run import Run
 from nanhunt.runs.sources import keep_copies
 from nanhunt.runs.track import Track
-from nanhunt.timeline.alarms import Alarms
 from nanhunt.timeline.thresholds import WARM_UP
 from nanhunt.units import duration, size
 
@@ -57,8 +49,6 @@ _MOST_IN_FLIGHT = 8
 # From this batch on, the script is looked at only so often.
 _SETTLED = 8
 _MOST_FALSE_STARTS = 3
-# The first, and the latest ones.
-_MOST_AVERTED = 16
 # After the early batches, calm ones may wait so many seconds to be written.
 _LONGEST_WAIT = 0.05
 # Seconds. Beside such a batch, waiting once for the device costs nothing.
@@ -71,24 +61,18 @@ class Recorder(Listener):
         self._retention = Retention(options.budget, self._warn_of_budget)
         self._headroom: Headroom | None = None
         self._largest_save = 0
-        self._watch = Alarms()
         self._process = Process()
-        self._in_flight: deque[tuple[Batch, Fence | None]] = deque()
-        self._lines: list[bytes] = []
-        self._log = -1
-        self._layers: LayerIndex | None = None
+        # It is there once training has begun.
+        self._writer: Writer
+        self._is_writing = False
         self._snapshots = Snapshots(loop.registry, self._retention)
         self.has_stopped = self._warned_of_budget = False
-        # Each alarm's batch, with its place in the log.
-        self._alarms: dict[int, int] = {}
-        self._averted: list[int] = []
         self._failing = False
         self._snapshot_planned = False
-        self._stale_gradients = False
         self._counter: StepCounter | None = None
         self._starts = 0
         self._pace = 0.0
-        self._saves, self._trends = SaveNotes(), TrendLog()
+        self._saves = SaveNotes()
         self.worker_states = WorkerStates(options.claims)
         self._large_batches = LargeBatches(self.worker_states, self._say)
 
@@ -108,21 +92,24 @@ class Recorder(Listener):
         number = batch.number
         if number == 0:
             self._begin()
-        elif self._snapshot_planned and not self._watch.spoiled:
+        elif self._snapshot_planned and not self._writer.watch.spoiled:
             self._snapshot(number)
         self._snapshot_planned = self._snapshots.is_due(
-            number + 1, self._batches.largest, self._pace
+            number + 1, self._writer.batches.largest, self._pace
         )
         sampled = number < WARM_UP or self._snapshots.is_sampled(number)
-        batch.thorough = sampled or self._watch.wants_detail(number)
+        batch.thorough = sampled or self._writer.watch.wants_detail(number)
 
     def quiet_stretch(self, batch: Batch) -> Stretch | None:
         if batch.thorough or self._pace > _LONGEST_WAIT or not self._is_calm(batch):
             return None
         # The batch before a possible snapshot decides on that, and may be a thorough one.
         batches = max(-(batch.number + 1) % self._snapshots.stride - 1, 0)
-        waited = self._time_waited()
-        return Stretch(batches, _LONGEST_WAIT - waited, self._watch.highest_calm_norm)
+        return Stretch(
+            batches,
+            _LONGEST_WAIT - self._writer.seconds_waiting,
+            self._writer.watch.highest_calm_norm,
+        )
 
     def before_backward(self, batch: Batch, loss: torch.Tensor) -> None:
         if batch.backwards:
@@ -147,8 +134,8 @@ class Recorder(Listener):
         """A large state has few snapshots, and the one before the trouble is worth them all."""
         if (
             self._process.world_size > 1
-            or self._stale_gradients
-            or self._watch.is_alert(batch.number)
+            or self._writer.stale_gradients
+            or self._writer.watch.is_alert(batch.number)
         ):
             return False
         on_device = any(map(is_accelerator, self._loop.devices))
@@ -157,38 +144,37 @@ class Recorder(Listener):
         Fence(self._loop.devices).wait()
         norm = batch.gradient_norm
         if math.isfinite(norm):
-            return self._watch.is_suspicious(norm)
+            return self._writer.watch.is_suspicious(norm)
         return batch.scale is None or not is_finite(batch.loss)
 
     def closed(self, batch: Batch, *, last: bool) -> None:
         self._saves.flush(self.track.saves_file)
         self._pace = batch.seconds / (batch.number + 1)
-        self._in_flight.append((batch, None if self._loop.on_cpu else Fence(self._loop.devices)))
+        self._writer.add(batch)
+        if _is_looked_at(batch):
+            self._describe(only_if_changed=True)
         # The next batch shows whether the last of these fetches were made ahead, for it.
         undecided = batch.number == 0 and len(batch.fetches) > max(batch.backwards, 1)
         if last or not (undecided or self._can_wait(batch)):
             # A snapshot waits for the device anyway, and must know that the state is sound.
-            self._flush(keep=0 if last or self._snapshot_planned else _MOST_IN_FLIGHT)
+            self._writer.flush(keep=0 if last or self._snapshot_planned else _MOST_IN_FLIGHT)
 
     def _can_wait(self, batch: Batch) -> bool:
         """Very quick batches are written several at a time, which takes half as long."""
         norm = batch.gradient_norm if self._loop.on_cpu else 0.0
-        if batch.repeats or not (self._is_calm(batch) and norm < self._watch.highest_calm_norm):
+        if batch.repeats or not (
+            self._is_calm(batch) and norm < self._writer.watch.highest_calm_norm
+        ):
             return False
-        return self._time_waited() + self._pace < _LONGEST_WAIT
+        return self._writer.seconds_waiting + self._pace < _LONGEST_WAIT
 
     def _is_calm(self, batch: Batch) -> bool:
-        busy = self._snapshot_planned or self._watch.is_alert(batch.number)
+        busy = self._snapshot_planned or self._writer.watch.is_alert(batch.number)
         return batch.number >= EARLY_BATCHES and not busy
 
-    def _time_waited(self) -> float:
-        """Between the first and the last batch that are not yet written."""
-        waiting = self._in_flight
-        return waiting[-1][0].seconds - waiting[0][0].seconds if waiting else 0.0
-
     def exited(self, ending: Ending) -> None:
-        if self._log >= 0:
-            self._flush(keep=0)
+        if self._is_writing:
+            self._writer.flush(keep=0)
             self._saves.flush(self.track.saves_file)
             self._snapshots.finish()
             # The last batch may have been written before it was known to be the last.
@@ -200,8 +186,7 @@ class Recorder(Listener):
             if loop.batch:
                 self._process.evaluation_at_exit = largest_output(loop.batch.evaluations)
             self._describe()
-            self._batches.close()
-            os.close(self._log)
+            self._writer.close()
 
     def failed(self, error: Exception) -> None:
         self.has_stopped = True
@@ -209,7 +194,7 @@ class Recorder(Listener):
         with suppress(OSError):
             if is_lack_of_room(error):
                 self.make_room()
-            if self._log >= 0:
+            if self._is_writing:
                 self._process.stopped = f"{type(error).__name__}: {error}"
                 self._describe()
 
@@ -226,7 +211,7 @@ class Recorder(Listener):
             self._saves.flush(self.track.saves_file)
         file = self.track.fingerprint_file(following)
         is_checkpoint = holds_weights(content, self._loop.registry.optimizers)
-        if is_checkpoint and not file.exists() and not self._watch.spoiled:
+        if is_checkpoint and not file.exists() and not self._writer.watch.spoiled:
             data = frames.encode(to_json(snapshot.fingerprint(self._loop.registry)))
             if self._retention.admit(Stored("fingerprint", file, following, following, len(data))):
                 file.parent.mkdir(exist_ok=True)
@@ -234,10 +219,10 @@ class Recorder(Listener):
 
     def make_room(self) -> bool:
         """Give up the snapshots and batches of a default budget, if they may be in the way."""
-        if self._headroom is None or not self._retention.files:
+        if self._headroom is None or not (self._is_writing and self._retention.files):
             return False
         with suppress(OSError):
-            self._batches.close()
+            self._writer.batches.close()
             self._snapshots.finish()
         self._retention.give_up_all()
         warn("the disk or your quota is full, so the snapshots and batches were removed.")
@@ -245,9 +230,8 @@ class Recorder(Listener):
 
     def keep_evidence(self, batch: int) -> None:
         """Of trouble that a guard has averted, and which therefore looks healed."""
-        self._averted.append(batch)
-        del self._averted[1 : 1 - _MOST_AVERTED]
-        self._retention.set_alarms([*self._alarms, *self._averted])
+        if self._is_writing:
+            self._writer.keep_evidence(batch)
 
     def keep_rewind(self, batch: int) -> None:
         """Let the guard's file count against the budget, from the next admission on."""
@@ -276,9 +260,16 @@ class Recorder(Listener):
             self._process.job = Path(job).name
             if not self._options.fixed_budget:
                 self._share_budget()
-            self._log = os.open(self.track.log_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        self._layers = LayerIndex(loop.registry, [])
-        self._batches = BatchFiles(self.track, self._retention, self._layers)
+        if self._is_writing:
+            self._writer.close()
+        self._writer = Writer(
+            loop,
+            self.track,
+            self._retention,
+            self._describe,
+            stop_when_dead=self._options.stop_when_dead,
+        )
+        self._is_writing = True
         loop.registry.note_frozen()
         self._process = replace(conditions.describe(loop), job=self._process.job)
         self._process.first_pass, self._process.frozen = (
@@ -327,7 +318,7 @@ class Recorder(Listener):
     def _warn_of_budget(self) -> None:
         if not self._warned_of_budget:
             self._warned_of_budget = True
-            state, batch = self._snapshots.size, self._batches.largest
+            state, batch = self._snapshots.size, self._writer.batches.largest
             enough = math.ceil((4 * state + 16 * batch) / 2**30)
             each = f" ({size(batch)} each)" if batch else ""
             self._say(
@@ -344,66 +335,7 @@ class Recorder(Listener):
 
     def _snapshot(self, number: int) -> None:
         path = self.track.snapshot_file(number)
-        self._snapshots.take(number, path, gradients=self._stale_gradients)
-
-    def _flush(self, keep: int) -> None:
-        """Write the batches whose figures have arrived, and wait for all but the last `keep`."""
-        batches = []
-        while self._in_flight:
-            batch, fence = self._in_flight[0]
-            if fence is not None:
-                if len(self._in_flight) <= keep and not fence.passed():
-                    break
-                fence.wait()
-            batches.append(self._in_flight.popleft()[0])
-        if any(map(_is_looked_at, batches)):
-            self._describe(only_if_changed=True)
-        for batch in batches:
-            row = batch.row(self._loop.non_finite_at_start, LARGE_BATCH)
-            if self._judge(row) and batch.number in self._alarms:
-                restore_omitted(batch.data)
-                Fence(self._loop.devices).wait()
-            if self._watch.dead_for(row.batch) <= AFTERMATH:
-                self._batches.add(batch)
-                self._trends.note(batch, self.track.trends_file)
-            self._add_line(row, line_of(row))
-            if batch.repeats:
-                self._add_repeats(batch.repeats, row)
-        self._write()
-
-    def _write(self) -> None:
-        lines, self._lines = self._lines, []
-        if self._layers and len(self._process.layers) < self._layers.size:
-            self._describe()
-        self._batches.flush()
-        write_whole(self._log, b"".join(lines))
-
-    def _add_repeats(self, repeats: list[Repeat], like: Row) -> None:
-        for repeat, (row, line) in zip(repeats, rows_of(repeats, like), strict=True):
-            self._judge(row)
-            self._batches.add_repeat(repeat)
-            self._add_line(row, line)
-
-    def _judge(self, row: Row) -> bool:
-        """Whether the alarms have changed."""
-        self._stale_gradients = "stale_gradients" in row.mistakes
-        if not self._watch.see(row):
-            return False
-        self._write()
-        end = os.fstat(self._log).st_size
-        self._alarms = {a.batch: self._alarms.get(a.batch, end) for a in self._watch.alarms}
-        self._retention.set_alarms([*self._alarms, *self._averted])
-        self._describe()
-        return True
-
-    def _add_line(self, row: Row, line: bytes) -> None:
-        self._lines.append(line)
-        if self._options.stop_when_dead and self._watch.is_dead_beyond_doubt(row):
-            self._process.cut_short = True
-            self._write()
-            self._describe()
-            sys.stdout.flush()
-            os.killpg(0, signal.SIGKILL)
+        self._snapshots.take(number, path, gradients=self._writer.stale_gradients)
 
     def _brought_up_to_date(self) -> Process:
         """With what comes to light as the script trains."""
@@ -412,12 +344,13 @@ class Recorder(Listener):
             self._process,
             lines=dict(loop.lines),
             engine=loop.engine,
-            alarms=list(self._alarms.values()),
+            alarms=list(self._writer.alarms.values()),
+            cut_short=self._writer.cut_short,
             thawed=sorted(loop.registry.frozen.thawed),
             first_step=self._counter.first if self._counter else None,
             loaders=[list(loader.uses) for loader in loop.machine.training_loaders],
             lookaheads=[loader.counted_ahead for loader in loop.machine.training_loaders],
-            layers=self._layers.layers if self._layers else [],
+            layers=self._writer.layers.layers,
             unrepeatable=sorted({*self._process.unrepeatable, *determinism.unrepeatable}),
             compiled=torch_api.has_compiled(),
         )
