@@ -150,12 +150,7 @@ class Batch:
         """Once its figures have reached the host."""
         if len(used := self.used_gradients()) == 1:
             return used[0].sizes if used[0].parameters else None
-        norms: list[float] = []
-        peaks: list[float] = []
-        for each in used:
-            own_norms, own_peaks = each.columns()
-            norms += own_norms
-            peaks += own_peaks
+        norms, peaks = columns_of(used)
         return total(norms, peaks) if norms else None
 
     @property
@@ -224,6 +219,14 @@ class Batch:
         if self.update is not None:
             change, before = self.update.columns()[0]
             row.update_ratio = change / before if before else None
+
+
+def columns_of(measured: list[Gradients]) -> tuple[list[float], list[float]]:
+    """The norms of them all in one list, and the largest magnitudes in another."""
+    if len(measured) == 1:
+        return measured[0].columns()
+    columns = [each.columns() for each in measured]
+    return [n for norms, _ in columns for n in norms], [p for _, peaks in columns for p in peaks]
 
 
 def rate_of(groups: list[Hyperparameters]) -> float | None:

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable
 from operator import itemgetter
 
-from nanhunt.probe.loop.batch import Gradients
+from nanhunt.probe.loop.batch import Gradients, columns_of
 from nanhunt.probe.state.registry import Registry
 
 # Beyond float32's range, but finite.
@@ -34,12 +34,7 @@ class LayerIndex:
 
     def table(self, measured: list[Gradients]) -> bytes:
         """Float32 pairs of gradient norm and maximum, a pair for each parameter; -1 for none."""
-        norms: list[float] = []
-        peaks: list[float] = []
-        for gradients in measured:
-            own_norms, own_peaks = gradients.columns()
-            norms += own_norms
-            peaks += own_peaks
+        norms, peaks = columns_of(measured)
         groups = [gradients.group for gradients in measured]
         if groups != self._groups or self._optimizers != self._registry.optimizers_made:
             self._groups = groups
