@@ -145,6 +145,11 @@ def storage_key(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def storage_size(storage: Any) -> int:
+    """In bytes. The public methods of a typed storage, which pickling makes, each warn."""
+    return int(getattr(storage, "_untyped_storage", storage).nbytes())
+
+
 def loss_scale(scaler: Any) -> torch.Tensor:
     scale: torch.Tensor = scaler._scale
     return scale

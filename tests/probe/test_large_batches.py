@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from nanhunt.probe.recorder.save_notes import holds_weights
+from nanhunt.probe.recorder.saved_weights import SavedWeights
 from nanhunt.probe.values import packing
 from nanhunt.probe.values.hashing import Digest, hashes
 from nanhunt.runs.store import find_run
@@ -85,10 +85,15 @@ def test_only_a_save_that_holds_the_weights_is_a_checkpoint():
     optimizers = [torch.optim.Adam(model.parameters())]
     copies = {name: value.clone() for name, value in model.state_dict().items()}
     for content in (model, model.state_dict(), {"net": model, "step": 3}, {"state": [copies]}):
-        assert holds_weights(content, optimizers)
+        assert SavedWeights(optimizers, 1).add(content)
     big = torch.zeros(10_000)
     for content in (big, big.untyped_storage(), {"loss": big[:9]}, {"ids": big.long()}, None):
-        assert not holds_weights(content, optimizers)
+        assert not SavedWeights(optimizers, 1).add(content)
+    pieces = SavedWeights(optimizers, 1)
+    assert [pieces.add(copies["bias"]), pieces.add(copies["weight"].untyped_storage())] == [
+        False,
+        True,
+    ]
 
 
 def test_with_no_dataset_the_recorder_backs_off_and_says_what_that_costs(tmp_path):

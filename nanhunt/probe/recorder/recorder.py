@@ -25,7 +25,8 @@ from nanhunt.probe.process import conditions, determinism, file_notes
 from nanhunt.probe.recorder.headroom import Headroom
 from nanhunt.probe.recorder.large_batches import LargeBatches
 from nanhunt.probe.recorder.retention import Retention, Stored
-from nanhunt.probe.recorder.save_notes import SaveNotes, holds_weights
+from nanhunt.probe.recorder.save_notes import SaveNotes
+from nanhunt.probe.recorder.saved_weights import SavedWeights
 from nanhunt.probe.recorder.snapshots import EARLY_BATCHES, Snapshots
 from nanhunt.probe.recorder.step_counter import StepCounter
 from nanhunt.probe.recorder.worker_states import WorkerStates
@@ -73,6 +74,8 @@ class Recorder(Listener):
         self._starts = 0
         self._pace = 0.0
         self._saves = SaveNotes()
+        # What has been saved ahead of one batch.
+        self._saved: tuple[int, SavedWeights] | None = None
         self.worker_states = WorkerStates(options.claims)
         self._large_batches = LargeBatches(self.worker_states, self._say)
 
@@ -209,9 +212,13 @@ class Recorder(Listener):
                 self._headroom.look_again()
             self._saves.saved(path, following, step)
             self._saves.flush(self.track.saves_file)
+        if self._saved is None or self._saved[0] != following:
+            self._saved = (
+                following,
+                SavedWeights(self._loop.registry.optimizers, ranks.world_size()),
+            )
         file = self.track.fingerprint_file(following)
-        is_checkpoint = holds_weights(content, self._loop.registry.optimizers)
-        if is_checkpoint and not file.exists() and not self._writer.watch.spoiled:
+        if self._saved[1].add(content) and not file.exists() and not self._writer.watch.spoiled:
             data = frames.encode(to_json(snapshot.fingerprint(self._loop.registry)))
             if self._retention.admit(Stored("fingerprint", file, following, following, len(data))):
                 file.parent.mkdir(exist_ok=True)

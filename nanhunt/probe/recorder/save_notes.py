@@ -5,44 +5,17 @@ A save is often written under another name and renamed, or closed after `torch.s
 
 import os
 import threading
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch import nn
-from torch.optim import Optimizer
 
 from nanhunt.model.codec import to_json
 from nanhunt.model.recording import Save
 from nanhunt.paths import is_under
-from nanhunt.probe.state.registry import parameters_of
-from nanhunt.probe.values.containers import data_tensors
 from nanhunt.runs.jsonfiles import append_line
 
 # Many libraries save to memory, and write the file by themselves.
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".keras", ".h5", ".zip")
-
-
-def holds_weights(content: Any, optimizers: list[Optimizer]) -> bool:
-    """Whether what was saved may be a checkpoint: it has half as much as an optimizer trains."""
-    if isinstance(content, torch.Tensor) and not content.requires_grad:
-        return False
-    tensors = (tensor for tensor in _saved_tensors(content) if tensor.is_floating_point())
-    saved = sum(tensor.numel() for tensor in tensors)
-    return saved > 0 and any(
-        2 * saved >= sum(p.numel() for p in parameters_of(each) if p.requires_grad)
-        for each in optimizers
-    )
-
-
-def _saved_tensors(content: Any) -> list[torch.Tensor]:
-    """With those of whole modules, which may be saved alone or in a dict."""
-    parts = content.values() if isinstance(content, Mapping) else [content]
-    modules = (part for part in parts if isinstance(part, nn.Module))
-    return data_tensors(content) + [each for module in modules for each in module.parameters()]
 
 
 class SaveNotes:
