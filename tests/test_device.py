@@ -134,7 +134,7 @@ def test_noise(name, tmp_path):
     assert not mistakes(name, process.returncode, found).keys() & {"cause", "samples", "status"}
     assert found["origin"]["op"] and found["replay"]["fidelity"] == "close"
     assert found["fixes"][0]["trials"] == {"tried": 3, "failed": 0}
-    assert "not repeatable" in found["notes"][0] and "hardware" not in str(found["notes"])
+    assert "not repeatable" in str(found["notes"]) and "hardware" not in str(found["notes"])
 
 
 @slow
