@@ -10,6 +10,7 @@ from tests.support import answer, copy_case, nanhunt, run, script_of
 STYLES = ["through_data", "accumulated_by_hand", "with_returned_gradients", "bare_tensors"]
 STYLES += ["delayed_actor", "optimizer_made_late", "after_a_trial_pass"]
 STYLES += ["one_optimizer_after_another", "new_dataset_each_epoch", "dies_in_forward"]
+STYLES += ["by_hand_after_a_call_that_builds"]
 together = pytest.mark.xdist_group("turns")
 
 

@@ -71,7 +71,7 @@ class Steady:
     def offer(self, loader: Loader, fetch: Fetch, value: Any) -> None:
         """The general path has seen a fetch. Take over from here, or else learn this turn."""
         loop, seen, self.seen = self._loop, self.seen, None
-        if (batch := loop.batch) is None or batch.number < self._first_try:
+        if (batch := loop.batch) is None or not batch.announced or batch.number < self._first_try:
             return
         if seen is not None:
             self._adopt(seen, fetch, value)
