@@ -69,7 +69,7 @@ def test_allow_connect_opens_those_addresses_alone(account, servers, serve):
 
 
 AMONG_THEMSELVES = """
-import multiprocessing, os, socket
+import multiprocessing, os, socket, sys
 def talk(family, kind, address):
     server = socket.socket(family, kind)
     server.bind(address)
@@ -86,7 +86,7 @@ def talk(family, kind, address):
 talk(socket.AF_INET, socket.SOCK_STREAM, ("127.0.0.1", 0))
 talk(socket.AF_INET, socket.SOCK_STREAM, ("0.0.0.0", 0))
 talk(socket.AF_INET, socket.SOCK_DGRAM, ("127.0.0.1", 0))
-talk(socket.AF_UNIX, socket.SOCK_STREAM, "/dev/shm/own-%d" % os.getpid())
+talk(socket.AF_UNIX, socket.SOCK_STREAM, sys.argv[1])
 talk(socket.AF_UNIX, socket.SOCK_STREAM, "\\0own-%d" % os.getpid())
 with multiprocessing.Manager() as manager, multiprocessing.Pool(1) as pool:
     print(pool.apply(manager.list(["hello"]).pop))
@@ -96,9 +96,11 @@ socket.getaddrinfo("localhost", None)
 
 @on(WITH_A_GATE)
 def test_the_jobs_own_processes_talk_to_each_other(account):
-    done = account.sandboxed("python", "-c", AMONG_THEMSELVES)
+    # Its own name, since the same test may be running beside it on another system.
+    path = f"/dev/shm/own-{os.urandom(8).hex()}"
+    done = account.sandboxed("python", "-c", AMONG_THEMSELVES, path)
     assert (done.lines, done.held_back["refused"]) == (["hello"] * 6, [])
-    assert not [name for name in os.listdir("/dev/shm") if name.startswith("own-")]
+    assert not os.path.lexists(path)
 
 
 TAKES_THE_NAME = """
